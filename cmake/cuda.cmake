@@ -1,0 +1,45 @@
+# Adds the GPU kernels to the blockscale target.
+
+set(CMAKE_CUDA_ARCHITECTURES OFF)
+enable_language(CUDA)
+find_package(CUDAToolkit 12.5 REQUIRED)
+
+set(CUTLASS_DIR "$ENV{CUTLASS_DIR}" CACHE PATH "A CUTLASS source tree; by default that of the nvidia-cutlass wheel")
+set(cutlass_root "${CUTLASS_DIR}")
+if(NOT cutlass_root)
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c
+      "from importlib.metadata import distribution; print(distribution('nvidia-cutlass').locate_file('cutlass_library/source'))"
+    OUTPUT_VARIABLE cutlass_root OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+endif()
+if(NOT EXISTS "${cutlass_root}/include/cute/config.hpp")
+  message(FATAL_ERROR "The GPU kernels need the CUTLASS headers. Run `pip install --no-deps nvidia-cutlass`, "
+                      "set CUTLASS_DIR, or turn the kernels off with -DBLOCKSCALE_CUDA=OFF.")
+endif()
+
+add_library(blockscale_device INTERFACE)
+target_include_directories(blockscale_device INTERFACE include src)
+target_include_directories(blockscale_device SYSTEM INTERFACE ${cutlass_root}/include)
+target_compile_definitions(blockscale_device INTERFACE CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED)
+target_compile_options(blockscale_device INTERFACE
+  -std=c++20 -gencode=arch=compute_90a,code=sm_90a --expt-relaxed-constexpr --fmad=false -Xfatbin=-compress-all)
+
+function(blockscale_add_kernels name)
+  add_library(${name} OBJECT ${ARGN})
+  target_link_libraries(${name} PRIVATE blockscale_device)
+  target_sources(blockscale PRIVATE $<TARGET_OBJECTS:${name}>)
+endfunction()
+
+blockscale_add_kernels(blockscale_convert
+  src/cuda/dequantize.cu src/cuda/empty_sums.cu src/cuda/quantize.cu src/cuda/repack.cu)
+foreach(encoding Nvfp4 Mxfp4 Mxfp8 Mxfp8E5m2 Blockwise)
+  foreach(x BFloat16 Float16)
+    blockscale_add_kernels(blockscale_sm90_${encoding}_${x} src/cuda/sm90/multiply.cu)
+    target_compile_definitions(blockscale_sm90_${encoding}_${x} PRIVATE BLOCKSCALE_ENCODING=${encoding} BLOCKSCALE_X=${x})
+  endforeach()
+endforeach()
+
+target_sources(blockscale PRIVATE src/cuda/backend.cpp src/cuda/runtime.cpp)
+target_link_libraries(blockscale PRIVATE CUDA::cudart_static)
+set_property(SOURCE src/core/types.cpp APPEND PROPERTY COMPILE_DEFINITIONS BLOCKSCALE_CUDA_VERSION="${CUDAToolkit_VERSION}")

@@ -1,0 +1,65 @@
+// The verbs of the API. The caller owns every buffer. On a GPU no call allocates or synchronises, so each can be
+// captured in a CUDA graph. All calls are safe from several threads.
+#pragma once
+
+#include <string>
+
+#include "blockscale/types.h"
+
+namespace blockscale {
+
+/// From the names that the documentation uses, such as "nvfp4", "swizzled" and "rceil".
+Format parse_format(std::string_view name);
+ScaleLayout parse_scale_layout(std::string_view name);
+Rounding parse_rounding(std::string_view name);
+
+/// What to allocate for a quantized tensor.
+struct Storage {
+  Dims data;
+  Dims scales;
+  DType scale_dtype;
+};
+Storage storage_for(const Dims& shape, Format format, ScaleLayout layout = ScaleLayout::kLinear);
+
+/// Checks that the parts of `q` fit together and returns its logical shape.
+Dims shape_of(const QuantizedTensor& q);
+
+/// Writes the NVFP4 tensor scale that maps the largest finite magnitude of `x` to the largest code. `scale` is
+/// contiguous and broadcasts against `[..., rows, 1]`: one value, one per matrix or one per row.
+void derive_tensor_scale(const View& x, const View& scale, Stream stream = nullptr);
+
+/// Fills the codes and block scales of `q`, whose format, layout and tensor scale the caller has set.
+void quantize(const View& x, const QuantizedTensor& q, Rounding rounding = Rounding::kDefault, Stream stream = nullptr);
+void dequantize(const QuantizedTensor& q, const View& out, Stream stream = nullptr);
+
+/// Repacks `q`, losslessly, into `prepared_bytes` contiguous bytes of `storage`, aligned to 16.
+PreparedWeight prepare(const QuantizedTensor& q, const View& storage, Stream stream = nullptr);
+int64_t prepared_bytes(const Dims& shape, Format format);
+
+/// Writes the codes and block scales that `w` was prepared from into `q`.
+void unpack(const PreparedWeight& w, const QuantizedTensor& q, Stream stream = nullptr);
+
+/// `out = alpha * x @ w.mT + bias`.
+void linear(const Activations& x, const Weight& w, const View& out, const LinearOptions& options = {},
+            Stream stream = nullptr);
+
+/// The scratch memory that the same call to `linear` needs: none for 16-bit `x` with aligned rows and a prepared `w`.
+int64_t workspace_bytes(const Activations& x, const Weight& w, const View& out, const LinearOptions& options = {});
+
+/// Runs `linear` and returns 0, unless it needs a workspace and has none. Then it only returns `workspace_bytes`.
+[[nodiscard]] int64_t try_linear(const Activations& x, const Weight& w, const View& out,
+                                 const LinearOptions& options = {}, Stream stream = nullptr);
+
+/// The names of the kernels that can run the same call to `linear`, the default first.
+std::vector<std::string> algorithms(const Activations& x, const Weight& w, const View& out,
+                                    const LinearOptions& options = {});
+
+struct BuildInfo {
+  std::string version;
+  std::string compiler;
+  std::string cuda;  ///< the toolkit's version; empty in a build without CUDA
+  std::vector<std::string> kernels;
+};
+BuildInfo build_info();
+
+}  // namespace blockscale

@@ -1,0 +1,31 @@
+"""Checks of what only Python can see. The library checks shapes, strides and devices."""
+
+from typing import NoReturn
+
+import torch
+
+from ._formats import FLOAT_DTYPES
+
+
+def refuse_type(call: str, name: str, needed: str, got: object) -> NoReturn:
+    described = got if isinstance(got, torch.dtype) else type(got).__name__
+    raise TypeError(f"{call}: {name} must be {needed}, got {described}")
+
+
+def require_tensor(call: str, name: str, value: object) -> None:
+    if not isinstance(value, torch.Tensor):
+        refuse_type(call, name, "a tensor", value)
+    if not (value.is_cuda or value.is_cpu) or value.layout != torch.strided:
+        raise ValueError(
+            f"{call}: {name} must be a dense tensor on the CPU or a CUDA device, got {value.layout} on {value.device}"
+        )
+
+
+def require_float_dtype(call: str, name: str, dtype: object) -> None:
+    if dtype not in FLOAT_DTYPES:
+        refuse_type(call, name, "bfloat16, float16 or float32", dtype)
+
+
+def with_one_batch_stride(tensor: torch.Tensor) -> torch.Tensor:
+    """The library takes any strides for three axes. More must flatten into them, so this may copy."""
+    return tensor if tensor.dim() <= 3 else tensor.flatten(0, -3).view(tensor.shape)

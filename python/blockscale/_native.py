@@ -1,0 +1,26 @@
+"""The compiled library."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import torch  # noqa: F401  # Loaded first, so that the library shares its OpenMP runtime and so its thread count.
+import tvm_ffi
+
+CMAKE_PREFIX_PATH = str(Path(__file__).parent)
+"""Where `find_package(blockscale)` finds the C++ library that this package holds."""
+
+native = tvm_ffi.load_module(Path(CMAKE_PREFIX_PATH, "lib", "libblockscale_ffi.so"))
+
+# An operand is passed as a run of arguments that starts with one of these, as src/bindings/module.cpp reads it.
+FLOAT, QUANTIZED, PREPARED = range(3)
+
+
+class Build(NamedTuple):
+    version: str
+    compiler: str
+    cuda: str
+    kernels: list[str]
+
+
+_version, _compiler, _cuda, _kernels = native.build_info()
+BUILD = Build(str(_version), str(_compiler), str(_cuda), [str(kernel) for kernel in _kernels])

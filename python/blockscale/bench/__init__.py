@@ -1,0 +1,1 @@
+"""`blockscale bench`: our kernels beside their peers and the hardware limit, checked and timed in one run."""

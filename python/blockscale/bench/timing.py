@@ -1,0 +1,72 @@
+"""How a call is timed."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+
+Call = Callable[[], object]
+
+REPLAYS = 5
+GRAPH_MICROSECONDS = 1000
+MOST_GRAPH_CALLS = 256
+
+
+def _replay(graph: torch.cuda.CUDAGraph, replays: int) -> list[float]:
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
+    graph.replay()  # Keeps the GPU busy while the timed replays are queued.
+    events[0].record()
+    for event in events[1:]:
+        graph.replay()
+        event.record()
+    events[-1].synchronize()
+    return [1000 * start.elapsed_time(end) for start, end in zip(events, events[1:], strict=False)]
+
+
+def _capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+        try:
+            for call in calls:
+                call()
+        finally:
+            graph.capture_end()
+    return graph
+
+
+def in_graph(calls: Sequence[Call]) -> float:
+    """Microseconds a call: the median of several replays of a CUDA graph that runs through `calls` for about 1 ms."""
+    graph = _capture(calls)
+    laps = min(int(GRAPH_MICROSECONDS / _replay(graph, 1)[0]), MOST_GRAPH_CALLS // len(calls))
+    if laps > 1:
+        calls = list(calls) * laps
+        graph = _capture(calls)
+    return statistics.median(_replay(graph, REPLAYS)) / len(calls)
+
+
+def interleaved(calls: Sequence[Call]) -> float:
+    """Like `in_graph`, with a small ordinary kernel after each call, whose time is included."""
+    counter = torch.zeros(1024, device="cuda")
+    return 2 * in_graph([step for call in calls for step in (call, lambda: counter.add_(1))])
+
+
+def eager(calls: Sequence[Call], device: torch.device) -> float:
+    """Microseconds a call, by the host's clock, from Python with no graph."""
+    laps = []
+    for _ in range(REPLAYS):
+        start = time.perf_counter()
+        for call in calls:
+            call()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        laps.append(time.perf_counter() - start)
+    return 1e6 * statistics.median(laps) / len(calls)
+
+
+def measure(calls: Sequence[Call], device: torch.device, mode: str = "graph") -> float:
+    if device.type == "cpu" or mode == "eager":
+        return eager(calls, device)
+    return in_graph(calls) if mode == "graph" else interleaved(calls)

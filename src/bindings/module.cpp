@@ -1,0 +1,257 @@
+// The tvm-ffi exports that the Python package calls. They convert arguments and exceptions, and check nothing else.
+#include <tvm/ffi/container/array.h>
+#include <tvm/ffi/container/shape.h>
+#include <tvm/ffi/container/tensor.h>
+#include <tvm/ffi/extra/c_env_api.h>
+#include <tvm/ffi/function.h>
+
+#include "blockscale/blockscale.h"
+
+namespace blockscale {
+namespace {
+
+namespace ffi = tvm::ffi;
+
+/// The first value of each operand. python/blockscale/_native.py has the same numbers.
+enum class Kind : uint8_t { kFloat, kQuantized, kPrepared };
+
+/// Reads a call's arguments in order.
+class Reader {
+ public:
+  Reader(const char* call, ffi::PackedArgs args) : call_(call), args_(args) {}
+
+  int64_t integer() { return next().cast<int64_t>(); }
+  Format format() { return static_cast<Format>(integer()); }
+  ScaleLayout layout() { return static_cast<ScaleLayout>(integer()); }
+
+  Dims dims() {
+    const auto shape = next().cast<ffi::Shape>();
+    return Dims(std::span(shape.data(), shape.size()));
+  }
+
+  std::string text(const char* name) {
+    const ffi::AnyView value = next();
+    if (value == nullptr) return {};
+    const auto string = value.try_cast<std::string>();
+    if (!string) refuse<TypeError>(name, "be a string, got " + value.GetTypeKey());
+    return *string;
+  }
+
+  View view(const char* name) { return to_view(name, next()); }
+
+  std::optional<View> optional_view(const char* name) {
+    const ffi::AnyView value = next();
+    return value == nullptr ? std::nullopt : std::optional(to_view(name, value));
+  }
+
+  Scale scale(const char* name) {
+    const ffi::AnyView value = next();
+    if (value == nullptr) return 1.0F;
+    if (const auto number = value.try_cast<double>()) return static_cast<float>(*number);
+    return to_view(name, value);
+  }
+
+  QuantizedTensor quantized() {
+    integer();
+    return quantized_parts();
+  }
+
+  Activations activations() {
+    if (static_cast<Kind>(integer()) == Kind::kFloat) return view("x");
+    return quantized_parts();
+  }
+
+  Weight weight() {
+    if (static_cast<Kind>(integer()) == Kind::kQuantized) return quantized_parts();
+    return PreparedWeight{view("w"), dims(), format(), scale("tensor_scale")};
+  }
+
+  /// The framework's current stream. Every call reads its first tensor in a statement before it asks for this.
+  Stream stream() const { return device_.is_cuda() ? TVMFFIEnvGetStream(kDLCUDA, device_.cuda_index) : nullptr; }
+
+ private:
+  ffi::AnyView next() {
+    if (position_ == args_.size()) throw TypeError(std::string(call_) + ": too few arguments");
+    return args_[position_++];
+  }
+
+  QuantizedTensor quantized_parts() {
+    return {view("data"), view("scales"), format(), scale("tensor_scale"), layout()};
+  }
+
+  template <class Error>
+  [[noreturn]] void refuse(const char* name, const std::string& complaint) const {
+    throw Error(std::string(call_) + ": " + name + " must " + complaint);
+  }
+
+  DType to_dtype(const char* name, DLDataType dtype) const {
+    if (dtype == DLDataType{kDLBfloat, 16, 1}) return DType::kBFloat16;
+    if (dtype == DLDataType{kDLFloat, 16, 1}) return DType::kFloat16;
+    if (dtype == DLDataType{kDLFloat, 32, 1}) return DType::kFloat32;
+    if (dtype == DLDataType{kDLUInt, 8, 1}) return DType::kUInt8;
+    const std::string_view argument = name;
+    const char* needed = argument == "workspace"                             ? "uint8"
+                         : argument == "alpha" || argument == "tensor_scale" ? "float32"
+                                                                             : "bfloat16, float16 or float32";
+    refuse<TypeError>(name, std::string("be ") + needed + ", got " + std::string(ffi::DLDataTypeToString(dtype)));
+  }
+
+  View to_view(const char* name, ffi::AnyView value) {
+    const auto found = value.try_cast<DLTensor*>();
+    if (!found || *found == nullptr) refuse<TypeError>(name, "be a tensor, got " + value.GetTypeKey());
+    const DLTensor& tensor = **found;
+    Device device;
+    if (tensor.device.device_type == kDLCUDA) {
+      device = device_ = Device::cuda(tensor.device.device_id);
+    } else if (tensor.device.device_type != kDLCPU && tensor.device.device_type != kDLCUDAHost) {
+      refuse<ValueError>(
+          name, "be on the CPU or a CUDA device, got DLPack device type " + std::to_string(tensor.device.device_type));
+    }
+    const auto rank = static_cast<size_t>(tensor.ndim);
+    return {static_cast<char*>(tensor.data) + tensor.byte_offset, to_dtype(name, tensor.dtype),
+            Dims(std::span(tensor.shape, rank)), Dims(std::span(tensor.strides, rank)), device};
+  }
+
+  const char* call_;
+  ffi::PackedArgs args_;
+  int position_ = 0;
+  Device device_;
+};
+
+ffi::Shape to_shape(const Dims& dims) { return {dims.begin(), dims.end()}; }
+
+ffi::Array<ffi::String> to_array(const std::vector<std::string>& names) {
+  ffi::Array<ffi::String> array;
+  for (const std::string& name : names) array.push_back(name);
+  return array;
+}
+
+/// The arguments that `linear` and the questions about it share.
+struct LinearCall {
+  explicit LinearCall(Reader& in)
+      : x(in.activations()),
+        w(in.weight()),
+        out(in.view("out")),
+        algorithm(in.text("algorithm")),
+        options{in.optional_view("bias"), in.scale("alpha"), algorithm, in.optional_view("workspace")} {}
+
+  Activations x;
+  Weight w;
+  View out;
+  std::string algorithm;
+  LinearOptions options;
+};
+
+namespace exports {
+
+ffi::Any parse_format(Reader& in) { return static_cast<int>(blockscale::parse_format(in.text("format"))); }
+
+ffi::Any parse_scale_layout(Reader& in) {
+  return static_cast<int>(blockscale::parse_scale_layout(in.text("scale_layout")));
+}
+
+ffi::Any storage_for(Reader& in) {
+  const Dims shape = in.dims();
+  const Format format = in.format();
+  const Storage storage = blockscale::storage_for(shape, format, in.layout());
+  return ffi::Array<ffi::Shape>{to_shape(storage.data), to_shape(storage.scales)};
+}
+
+ffi::Any shape_of(Reader& in) { return to_shape(blockscale::shape_of(in.quantized())); }
+
+ffi::Any derive_tensor_scale(Reader& in) {
+  const View x = in.view("x");
+  blockscale::derive_tensor_scale(x, in.view("tensor_scale"), in.stream());
+  return nullptr;
+}
+
+ffi::Any quantize(Reader& in) {
+  const View x = in.view("x");
+  const QuantizedTensor q = in.quantized();
+  blockscale::quantize(x, q, parse_rounding(in.text("rounding")), in.stream());
+  return nullptr;
+}
+
+ffi::Any dequantize(Reader& in) {
+  const QuantizedTensor q = in.quantized();
+  blockscale::dequantize(q, in.view("dtype"), in.stream());
+  return nullptr;
+}
+
+ffi::Any prepared_bytes(Reader& in) {
+  const Dims shape = in.dims();
+  return blockscale::prepared_bytes(shape, in.format());
+}
+
+ffi::Any prepare(Reader& in) {
+  const QuantizedTensor q = in.quantized();
+  blockscale::prepare(q, in.view("storage"), in.stream());
+  return nullptr;
+}
+
+ffi::Any unpack(Reader& in) {
+  const Weight w = in.weight();
+  blockscale::unpack(std::get<PreparedWeight>(w), in.quantized(), in.stream());
+  return nullptr;
+}
+
+ffi::Any linear(Reader& in) {
+  const LinearCall call(in);
+  return try_linear(call.x, call.w, call.out, call.options, in.stream());
+}
+
+ffi::Any workspace_bytes(Reader& in) {
+  const LinearCall call(in);
+  return blockscale::workspace_bytes(call.x, call.w, call.out, call.options);
+}
+
+ffi::Any algorithms(Reader& in) {
+  const LinearCall call(in);
+  return to_array(blockscale::algorithms(call.x, call.w, call.out, call.options));
+}
+
+ffi::Any build_info(Reader& /*in*/) {
+  const BuildInfo build = blockscale::build_info();
+  return ffi::Array<ffi::Any>{build.version, build.compiler, build.cuda, to_array(build.kernels)};
+}
+
+}  // namespace exports
+
+int run(const char* call, ffi::Any (*function)(Reader&), const TVMFFIAny* args, int32_t count, TVMFFIAny* result) {
+  TVM_FFI_SAFE_CALL_BEGIN();
+  try {
+    Reader in(call, ffi::PackedArgs(reinterpret_cast<const ffi::AnyView*>(args), count));
+    *reinterpret_cast<ffi::Any*>(result) = function(in);
+  } catch (const ValueError& error) {
+    throw ffi::Error("ValueError", error.what(), "");
+  } catch (const TypeError& error) {
+    throw ffi::Error("TypeError", error.what(), "");
+  } catch (const std::runtime_error& error) {
+    throw ffi::Error("RuntimeError", error.what(), "");
+  }
+  TVM_FFI_SAFE_CALL_END();
+}
+
+}  // namespace
+}  // namespace blockscale
+
+/// `call` is the name that the user knows the function by.
+#define BLOCKSCALE_EXPORT(name, call)                                                                                  \
+  extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_##name(void*, const TVMFFIAny* args, int32_t count, TVMFFIAny* result) { \
+    return blockscale::run(call, blockscale::exports::name, args, count, result);                                      \
+  }
+
+BLOCKSCALE_EXPORT(parse_format, "QuantizedTensor")
+BLOCKSCALE_EXPORT(parse_scale_layout, "QuantizedTensor")
+BLOCKSCALE_EXPORT(storage_for, "quantize")
+BLOCKSCALE_EXPORT(shape_of, "QuantizedTensor")
+BLOCKSCALE_EXPORT(derive_tensor_scale, "quantize")
+BLOCKSCALE_EXPORT(quantize, "quantize")
+BLOCKSCALE_EXPORT(dequantize, "dequantize")
+BLOCKSCALE_EXPORT(prepared_bytes, "prepare")
+BLOCKSCALE_EXPORT(prepare, "prepare")
+BLOCKSCALE_EXPORT(unpack, "unpack")
+BLOCKSCALE_EXPORT(linear, "linear")
+BLOCKSCALE_EXPORT(workspace_bytes, "linear")
+BLOCKSCALE_EXPORT(algorithms, "linear")
+BLOCKSCALE_EXPORT(build_info, "info")

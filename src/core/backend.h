@@ -1,0 +1,49 @@
+// What each kind of device implements. Operands are validated, and outputs are not empty.
+#pragma once
+
+#include <string>
+
+#include "core/problem.h"
+
+namespace blockscale {
+
+/// A device, and where on it work is queued.
+struct Queue {
+  Device device;
+  Stream stream = nullptr;
+};
+
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  /// `scale` is `count` contiguous values.
+  virtual void derive_tensor_scale(const Matrix& x, const Factor& scale, int64_t count, Queue queue) const = 0;
+  virtual void quantize(const Matrix& x, const QuantizedMatrix& q, Rounding rounding, Queue queue) const = 0;
+  virtual void dequantize(const QuantizedMatrix& q, const Matrix& out, Queue queue) const = 0;
+  virtual void prepare(const QuantizedMatrix& q, const PreparedMatrix& w, Queue queue) const = 0;
+  virtual void unpack(const PreparedMatrix& w, const QuantizedMatrix& q, Queue queue) const = 0;
+
+  /// An empty `algorithm` is the default. `linear` and `workspace_bytes` refuse one that `algorithms` does not list.
+  virtual std::vector<std::string> algorithms(const Problem& problem) const = 0;
+  virtual int64_t workspace_bytes(const Problem& problem, std::string_view algorithm) const = 0;
+  virtual void linear(const Problem& problem, std::string_view algorithm, void* workspace, Stream stream) const = 0;
+
+  virtual std::vector<std::string> kernels() const = 0;
+};
+
+const Backend& cpu_backend();
+const Backend& cuda_backend();  ///< defined in builds with CUDA
+
+/// Throws if the build has no back end for the device.
+const Backend& backend_for(const char* call, Device device);
+
+/// The rows and columns of block scales that a quantizer writes: padding too, when they are swizzled.
+template <class E>
+BLOCKSCALE_HD Shape stored_scales(const QuantizedMatrix& q) {
+  const Shape blocks{q.shape.batch, ceil_div(q.shape.rows, block_rows(q.format)), ceil_div(q.shape.cols, E::kBlock)};
+  if (q.layout == ScaleLayout::kLinear) return blocks;
+  return {blocks.batch, round_up(blocks.rows, kScaleTileRows), round_up(blocks.cols, kScaleTileCols)};
+}
+
+}  // namespace blockscale

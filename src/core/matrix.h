@@ -1,0 +1,149 @@
+// Validated operands, as batches of matrices. They are plain values that a kernel can take as they are.
+#pragma once
+
+#include "core/format.h"
+
+namespace blockscale {
+
+BLOCKSCALE_HD constexpr int size_of(DType dtype) {
+  return dtype == DType::kFloat32 ? 4 : dtype == DType::kUInt8 ? 1 : 2;
+}
+
+struct Shape {
+  int64_t batch = 1;
+  int64_t rows = 0;
+  int64_t cols = 0;
+
+  BLOCKSCALE_HD bool empty() const { return batch == 0 || rows == 0 || cols == 0; }
+  bool operator==(const Shape&) const = default;
+};
+
+struct Strides {
+  int64_t batch = 0;
+  int64_t row = 0;
+  int64_t col = 0;
+
+  BLOCKSCALE_HD int64_t offset(int64_t b, int64_t r, int64_t c) const { return b * batch + r * row + c * col; }
+
+  /// Whether every row is contiguous and starts on a multiple of `bytes`.
+  BLOCKSCALE_HD bool has_aligned_rows(const void* data, int element_bytes, int bytes) const {
+    return col == 1 && is_aligned(data, bytes) && ((row | batch) * element_bytes & (bytes - 1)) == 0;
+  }
+};
+
+/// Consecutive indices along one axis.
+struct Range {
+  int64_t first = 0;
+  int64_t count = 0;
+};
+
+/// Floating-point values.
+struct Matrix {
+  void* data = nullptr;
+  DType dtype = DType::kFloat32;
+  Shape shape;
+  Strides strides;
+
+  BLOCKSCALE_HD char* address(int64_t b, int64_t r, int64_t c) const {
+    return static_cast<char*>(data) + strides.offset(b, r, c) * size_of(dtype);
+  }
+
+  BLOCKSCALE_HD float load(int64_t b, int64_t r, int64_t c) const {
+    const void* from = address(b, r, c);
+    if (dtype == DType::kFloat32) return *static_cast<const float*>(from);
+    const uint32_t bits = *static_cast<const uint16_t*>(from);
+    return dtype == DType::kBFloat16 ? BFloat16::decode(bits) : Float16::decode(bits);
+  }
+
+  BLOCKSCALE_HD void store(int64_t b, int64_t r, int64_t c, float value) const {
+    void* to = address(b, r, c);
+    if (dtype == DType::kFloat32) {
+      *static_cast<float*>(to) = value;
+    } else {
+      *static_cast<uint16_t*>(to) = dtype == DType::kBFloat16 ? BFloat16::cast(value) : Float16::cast(value);
+    }
+  }
+
+  BLOCKSCALE_HD bool has_aligned_rows(int bytes) const { return strides.has_aligned_rows(data, size_of(dtype), bytes); }
+
+  Matrix slice(Range batches, Range rows, Range cols) const {
+    void* first = data != nullptr ? address(batches.first, rows.first, cols.first) : nullptr;
+    return {first, dtype, {batches.count, rows.count, cols.count}, strides};
+  }
+};
+
+/// A multiplier for each row of each matrix: `value`, unless there is `data`.
+struct Factor {
+  float value = 1;
+  const float* data = nullptr;
+  int64_t batch_stride = 0;
+  int64_t row_stride = 0;
+
+  BLOCKSCALE_HD float at(int64_t b, int64_t r) const {
+    return data != nullptr ? data[b * batch_stride + r * row_stride] : value;
+  }
+
+  BLOCKSCALE_HD Factor from(int64_t b, int64_t r) const {
+    return {value, data != nullptr ? data + b * batch_stride + r * row_stride : nullptr, batch_stride, row_stride};
+  }
+};
+
+/// Swizzled scales come in whole tiles of this many rows and columns of blocks.
+constexpr int kScaleTileRows = 128;
+constexpr int kScaleTileCols = 4;
+
+/// Codes and block scales in a standard layout.
+struct QuantizedMatrix {
+  Format format = Format::kNvfp4;
+  ScaleLayout layout = ScaleLayout::kLinear;
+  Shape shape;  ///< logical
+  uint8_t* codes = nullptr;
+  Strides code_strides;
+  void* scales = nullptr;
+  Strides scale_strides;  ///< when swizzled, those of the padded matrix as if it were row-major
+  Factor tensor_scale;
+
+  BLOCKSCALE_HD int64_t scale_row_offset(int64_t b, int64_t block_row) const {
+    if (layout == ScaleLayout::kLinear) return scale_strides.offset(b, block_row, 0);
+    return scale_strides.offset(b, block_row & -kScaleTileRows, 0) + (block_row & 31) * 16 + (block_row >> 5 & 3) * 4;
+  }
+
+  BLOCKSCALE_HD int64_t scale_col_offset(int64_t block_col) const {
+    if (layout == ScaleLayout::kLinear) return block_col * scale_strides.col;
+    return (block_col & -kScaleTileCols) * kScaleTileRows + (block_col & 3);
+  }
+
+  BLOCKSCALE_HD int64_t block_row_of(int64_t row) const { return format == Format::kFp8_128x128 ? row >> 7 : row; }
+
+  /// The stored bits of one block's scale.
+  template <class E>
+  BLOCKSCALE_HD auto& scale(int64_t b, int64_t block_row, int64_t block_col) const {
+    using Bits = std::conditional_t<E::kIsBlockwise, uint32_t, uint8_t>;
+    return static_cast<Bits*>(scales)[scale_row_offset(b, block_row) + scale_col_offset(block_col)];
+  }
+
+  /// One value before the tensor scale. The product is exact in a double.
+  template <class E>
+  double unscaled(int64_t b, int64_t r, int64_t c) const {
+    const uint32_t byte = codes[code_strides.offset(b, r, c * E::kBits / 8)];
+    const uint32_t code = E::kBits == 4 ? byte >> (c % 2 * 4) & 15 : byte;
+    return double{E::Element::decode(code)} * E::BlockScale::decode(scale<E>(b, block_row_of(r), c / E::kBlock));
+  }
+
+  /// The first row of a slice is a multiple of this, so that it starts a block and a tile of scales.
+  int64_t slice_granule() const {
+    return int64_t{block_rows(format)} * (layout == ScaleLayout::kSwizzled ? kScaleTileRows : 1);
+  }
+
+  QuantizedMatrix slice(Range batches, Range rows) const {
+    QuantizedMatrix part = *this;
+    part.shape = {batches.count, rows.count, shape.cols};
+    part.codes += code_strides.offset(batches.first, rows.first, 0);
+    part.scales = static_cast<char*>(scales) +
+                  scale_row_offset(batches.first, block_row_of(rows.first)) * info(format).scale_bytes;
+    part.tensor_scale = tensor_scale.from(batches.first, rows.first);
+    return part;
+  }
+};
+
+}  // namespace blockscale

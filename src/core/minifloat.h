@@ -1,0 +1,110 @@
+// The arithmetic of every narrow floating-point type, for the host and the device.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/portable.h"
+
+#ifdef __CUDACC__
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+#endif
+
+namespace blockscale {
+
+constexpr uint32_t kFloatSign = 0x80000000;
+constexpr uint32_t kFloatInfinity = 0x7F800000;
+constexpr uint32_t kFloatNan = 0x7FC00000;
+
+/// A sign, `Exponent` bits and `Mantissa` bits. Magnitude codes above `MaxCode` are not finite.
+template <int Exponent, int Mantissa, uint32_t MaxCode>
+struct Minifloat {
+  static constexpr int kExponent = Exponent;
+  static constexpr int kMantissa = Mantissa;
+  static constexpr int kBits = 1 + Exponent + Mantissa;
+  static constexpr int kBias = (1 << (Exponent - 1)) - 1;
+  static constexpr uint32_t kSign = 1U << (kBits - 1);
+  static constexpr uint32_t kMaxCode = MaxCode;
+  static constexpr int kMaxExponent = static_cast<int>(MaxCode >> Mantissa) - kBias;
+  static constexpr int kMinExponent = 1 - kBias - Mantissa;  ///< of the least subnormal
+  static constexpr bool kHasInfinity = MaxCode + 1 == ((1U << Exponent) - 1) << Mantissa;
+
+  BLOCKSCALE_HD static float max() { return decode(kMaxCode); }
+
+  BLOCKSCALE_HD static float decode(uint32_t code) {
+#ifdef __CUDA_ARCH__
+    if constexpr (Exponent == 5) return __half2float(__ushort_as_half(code << (16 - kBits)));
+#endif
+    if constexpr (Exponent == 8) return bits_as<float>(code << (32 - kBits));
+    const uint32_t magnitude = code & (kSign - 1);
+    const uint32_t sign = (code & kSign) << (32 - kBits);
+    if (magnitude > kMaxCode) {
+      return bits_as<float>(sign | (kHasInfinity && magnitude == kMaxCode + 1 ? kFloatInfinity : kFloatNan));
+    }
+    // In an fp32 the same fields read 2^(127 - bias) times too small, subnormals included.
+    return bits_as<float>(sign | magnitude << (23 - Mantissa)) * power_of_two(127 - kBias);
+  }
+
+  /// Rounds to nearest even and saturates. A NaN gives the largest magnitude code.
+  BLOCKSCALE_HD static uint32_t encode(float value) {
+#ifdef __CUDA_ARCH__
+    if constexpr (kBits == 8) return __nv_cvt_float_to_fp8(value, __NV_SATFINITE, kHasInfinity ? __NV_E5M2 : __NV_E4M3);
+#endif
+    if (kBits > 4 && value != value) return kSign - 1;
+    return sign_of(value) | round_magnitude(fminf(fabsf(value), max()));
+  }
+
+  /// Rounds to nearest even and overflows to infinity, as a cast does.
+  BLOCKSCALE_HD static uint32_t cast(float value) {
+    static_assert(kBits == 16);
+#ifdef __CUDA_ARCH__
+    return Exponent == 8 ? __bfloat16_as_ushort(__float2bfloat16_rn(value)) : __half_as_ushort(__float2half_rn(value));
+#else
+    if (value != value) return kSign - 1;
+    if constexpr (Exponent == 8) {
+      const auto bits = bits_as<uint32_t>(value);
+      return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+    } else {
+      return sign_of(value) | round_magnitude(fminf(fabsf(value), power_of_two(kMaxExponent + 1)));
+    }
+#endif
+  }
+
+ private:
+  BLOCKSCALE_HD static uint32_t sign_of(float value) { return bits_as<uint32_t>(value) >> (32 - kBits) & kSign; }
+
+  /// Adding a power of two whose last place is our last place makes the adder do the rounding.
+  BLOCKSCALE_HD static uint32_t round_magnitude(float magnitude) {
+    constexpr uint32_t kLeastNormal = (128 - kBias) << 23;
+    const uint32_t binade = std::max(bits_as<uint32_t>(magnitude) & kFloatInfinity, uint32_t{kLeastNormal});
+    const uint32_t anchor = binade + ((23 - Mantissa) << 23);
+    const uint32_t steps = bits_as<uint32_t>(magnitude + bits_as<float>(anchor)) - anchor;
+    return steps + ((binade - kLeastNormal) >> (23 - Mantissa));
+  }
+};
+
+using E2M1 = Minifloat<2, 1, 0x7>;
+using E4M3 = Minifloat<4, 3, 0x7E>;
+using E5M2 = Minifloat<5, 2, 0x7B>;
+using Float16 = Minifloat<5, 10, 0x7BFF>;
+using BFloat16 = Minifloat<8, 7, 0x7F7F>;
+
+/// A power of two from 2^-127 to 2^127. It has no zero.
+struct E8M0 {
+  static constexpr int kBits = 8;
+  static constexpr uint32_t kNan = 255;
+
+  BLOCKSCALE_HD static float decode(uint32_t code) {
+    return bits_as<float>(code == 0 ? 1U << 22 : code << 23 | (code == kNan ? 1U << 22 : 0));
+  }
+};
+
+struct Float32 {
+  static constexpr int kBits = 32;
+
+  BLOCKSCALE_HD static float decode(uint32_t code) { return bits_as<float>(code); }
+};
+
+}  // namespace blockscale

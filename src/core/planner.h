@@ -1,0 +1,19 @@
+// Chooses a GPU kernel. These are pure functions of the workload and the GPU's description, so they run anywhere.
+#pragma once
+
+#include <vector>
+
+#include "core/algorithm.h"
+
+namespace blockscale {
+
+/// Every algorithm that suits the workload, by rising estimated time.
+std::vector<Algorithm> candidates(const Workload& work, const Gpu& gpu);
+
+/// The first of `candidates`. Each thread remembers its recent answers.
+Algorithm plan(const Workload& work, const Gpu& gpu);
+
+/// In microseconds.
+double estimate(const Workload& work, const Algorithm& algorithm, const Gpu& gpu);
+
+}  // namespace blockscale

@@ -1,0 +1,51 @@
+// The little that code shared by the host and the device needs.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#ifdef __CUDACC__
+#define BLOCKSCALE_HD __host__ __device__ __forceinline__
+#else
+#define BLOCKSCALE_HD inline
+#endif
+
+#ifdef __CUDA_ARCH__
+#define BLOCKSCALE_UNROLL _Pragma("unroll")
+#else
+#define BLOCKSCALE_UNROLL
+#endif
+
+namespace blockscale {
+
+template <class To, class From>
+BLOCKSCALE_HD To bits_as(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(static_cast<void*>(&to), &from, sizeof to);
+  return to;
+}
+
+template <class T, class U>
+BLOCKSCALE_HD constexpr T ceil_div(T value, U divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+template <class T, class U>
+BLOCKSCALE_HD constexpr T round_up(T value, U multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+BLOCKSCALE_HD bool is_aligned(const void* pointer, uintptr_t bytes) {
+  return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;
+}
+
+/// 2^exponent, for a normal fp32 result.
+BLOCKSCALE_HD float power_of_two(int exponent) { return bits_as<float>((exponent + 127) << 23); }
+
+/// The size of one vector access on the GPU.
+struct alignas(16) Words {
+  uint32_t word[4];
+};
+
+}  // namespace blockscale

@@ -1,0 +1,147 @@
+// How a block of values becomes a scale and codes. The CPU and the GPU run this same code, so their bytes agree.
+#pragma once
+
+#include <cfloat>
+
+#include "core/segment.h"
+
+namespace blockscale {
+
+/// A block's scale, and what its values are multiplied by before they are rounded to codes.
+struct ScaleChoice {
+  uint32_t bits;
+  float multiplier;
+};
+
+/// The fp32 bits of the largest magnitude. As integers they order NaN above infinity, so neither gets lost.
+BLOCKSCALE_HD uint32_t peak_of(const Segment& segment) {
+  uint32_t peak = 0;
+  BLOCKSCALE_UNROLL
+  for (const float value : segment.value) peak = std::max(peak, bits_as<uint32_t>(value) & ~kFloatSign);
+  return peak;
+}
+
+BLOCKSCALE_HD float finite_peak_of(const Segment& segment) {
+  float peak = 0;
+  BLOCKSCALE_UNROLL
+  for (const float value : segment.value) peak = fabsf(value) <= FLT_MAX ? fmaxf(peak, fabsf(value)) : peak;
+  return peak;
+}
+
+/// Never zero, so that an all-zero tensor quantizes to finite scales. It grows with `peak`.
+BLOCKSCALE_HD float tensor_scale_for(float peak) { return fmaxf(peak / (E2M1::max() * E4M3::max()), FLT_MIN); }
+
+template <class E>
+class Recipe {
+ public:
+  /// `rounding` is not `kDefault` for the MX formats.
+  BLOCKSCALE_HD Recipe(Rounding rounding, float tensor_scale) : rounding_(rounding), tensor_scale_(tensor_scale) {}
+
+  /// The segment to quantize. NVFP4 meets its tensor scale later, in the order that other libraries use.
+  BLOCKSCALE_HD Segment load(const Matrix& x, Position at) const {
+    Segment segment = load_segment(x, at);
+    if (!E::kIsNvfp4 && tensor_scale_ != 1) {
+      BLOCKSCALE_UNROLL
+      for (float& value : segment.value) value /= tensor_scale_;
+    }
+    return segment;
+  }
+
+  /// `peak` is that of the whole block. `block_error(choice)` sums `squared_error` over the block's segments.
+  template <class BlockError>
+  BLOCKSCALE_HD ScaleChoice choose(uint32_t peak, BlockError block_error) const {
+    const uint32_t start = scale_for(peak);
+    if constexpr (E::kBits == 4) {
+      if (rounding_ == Rounding::kSearch) return search(start, block_error);
+    }
+    return with_multiplier(start);
+  }
+
+  BLOCKSCALE_HD static Codes<E> encode(const Segment& segment, ScaleChoice choice) {
+    Codes<E> codes{};
+    if (choice.multiplier == 0) return codes;
+    BLOCKSCALE_UNROLL
+    for (int i = 0; i < kSegment; ++i) codes.put(i, Element::encode(segment.value[i] * choice.multiplier));
+    return codes;
+  }
+
+  /// In units of the block's scale.
+  BLOCKSCALE_HD static float squared_error(const Segment& segment, ScaleChoice choice) {
+    float sum = 0;
+    BLOCKSCALE_UNROLL
+    for (const float value : segment.value) {
+      const float error = fmaf(value, choice.multiplier, -Element::decode(Element::encode(value * choice.multiplier)));
+      sum = fmaf(error, error, sum);
+    }
+    return sum;
+  }
+
+ private:
+  using Element = typename E::Element;
+  static constexpr uint32_t kNanScale = E::kIsNvfp4 ? 0x7F : E::kIsMx ? E8M0::kNan : kFloatNan;
+
+  BLOCKSCALE_HD uint32_t scale_for(uint32_t peak) const {
+    if (peak >= kFloatInfinity) return kNanScale;
+    const auto magnitude = bits_as<float>(peak);
+    if constexpr (E::kIsNvfp4) {
+      const float wanted = fabsf(magnitude / Element::max() / tensor_scale_);
+      if (!(fabsf(tensor_scale_) > 0)) return kNanScale;
+      return E4M3::encode(rounding_ == Rounding::kTorchao ? fmaxf(wanted, 0x1p-6F) : wanted);
+    } else if constexpr (E::kIsMx) {
+      return std::max(mx_exponent(peak), 0);
+    } else {
+      return bits_as<uint32_t>(fmaxf(magnitude / Element::max(), FLT_MIN));
+    }
+  }
+
+  /// Each mode steps up to the next exponent from some significand on, so each is one addition to the peak's bits.
+  BLOCKSCALE_HD int mx_exponent(uint32_t peak) const {
+    constexpr uint32_t kFraction = 0x7FFFFF;
+    uint32_t carry = 1U << (22 - Element::kMantissa);
+    if (rounding_ == Rounding::kFloor) carry = 0;
+    if (rounding_ == Rounding::kCeil) carry = kFraction;
+    if (rounding_ == Rounding::kRceil) carry = kFraction - (bits_as<uint32_t>(Element::max()) & kFraction);
+    return static_cast<int>((peak + carry) >> 23) - Element::kMaxExponent;
+  }
+
+  /// The multiplier is zero for a scale that is zero or NaN.
+  BLOCKSCALE_HD ScaleChoice with_multiplier(uint32_t bits) const {
+    if (bits == kNanScale) return {bits, 0};
+    if constexpr (E::kIsNvfp4) {
+      const float multiplier = 1 / tensor_scale_ / E4M3::decode(bits);
+      return {bits, bits == 0 ? 0 : copysignf(fminf(fabsf(multiplier), FLT_MAX), multiplier)};
+    } else if constexpr (E::kIsMx) {
+      return {bits, E8M0::decode(254 - bits)};
+    } else {
+      return {bits, 1 / bits_as<float>(bits)};
+    }
+  }
+
+  /// Tries the scales from about half the usual one, which clips the peak to half, to twice it. Past that each
+  /// scale's codes are a subset of those of its half. Every block makes the same number of calls to `block_error`.
+  template <class BlockError>
+  BLOCKSCALE_HD ScaleChoice search(uint32_t start, BlockError block_error) const {
+    constexpr int kPerOctave = E::kIsNvfp4 ? 8 : 1;
+    constexpr int kLeast = E::kIsNvfp4 ? 1 : 0;
+    ScaleChoice best = with_multiplier(start);
+    const float start_multiplier = best.multiplier;
+    float least_error = block_error(best);
+    for (int step = -kPerOctave; step <= kPerOctave; ++step) {
+      if (step == 0) continue;
+      const int bits = std::clamp(static_cast<int>(start) + step, int{kLeast}, static_cast<int>(kNanScale) - 1);
+      const ScaleChoice choice = with_multiplier(bits);
+      const float unit = start_multiplier / choice.multiplier;
+      const float error = block_error(choice) * unit * unit;
+      if (start_multiplier != 0 && error < least_error) {
+        best = choice;
+        least_error = error;
+      }
+    }
+    return best;
+  }
+
+  Rounding rounding_;
+  float tensor_scale_;
+};
+
+}  // namespace blockscale

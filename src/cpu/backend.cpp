@@ -1,0 +1,134 @@
+// The CPU back end: loops, threaded by OpenMP, over the conversions that the GPU runs too.
+#include "core/backend.h"
+
+#include "core/recipe.h"
+#include "core/validate.h"
+#include "cpu/reference.h"
+
+namespace blockscale {
+namespace {
+
+constexpr std::string_view kReference = "reference";
+
+template <class Function>
+void parallel_for(int64_t batch, int64_t count, Function function) {
+#pragma omp parallel for collapse(2)
+  for (int64_t b = 0; b < batch; ++b) {
+    for (int64_t i = 0; i < count; ++i) function(b, i);
+  }
+}
+
+/// Returns the bits of the block's scale.
+template <class E>
+uint32_t quantize_block(const Matrix& x, const QuantizedMatrix& q, Rounding rounding, Position first) {
+  const auto for_each_segment = [&](auto function) {
+    for (int64_t row = first.row; row < std::min(first.row + block_rows(q.format), x.shape.rows); ++row) {
+      const Recipe<E> recipe(rounding, q.tensor_scale.at(first.batch, row));
+      for (int64_t col = first.col; col < std::min(first.col + E::kBlock, x.shape.cols); col += kSegment) {
+        const Position at{first.batch, row, col};
+        function(recipe.load(x, at), at);
+      }
+    }
+  };
+  uint32_t peak = 0;
+  for_each_segment([&](const Segment& segment, Position) { peak = std::max(peak, peak_of(segment)); });
+  const Recipe<E> recipe(rounding, q.tensor_scale.at(first.batch, first.row));
+  const ScaleChoice choice = recipe.choose(peak, [&](ScaleChoice trial) {
+    float error = 0;
+    for_each_segment([&](const Segment& segment, Position) { error += Recipe<E>::squared_error(segment, trial); });
+    return error;
+  });
+  for_each_segment(
+      [&](const Segment& segment, Position at) { store_codes(q, at, Recipe<E>::encode(segment, choice)); });
+  return choice.bits;
+}
+
+class CpuBackend final : public Backend {
+ public:
+  void derive_tensor_scale(const Matrix& x, const Factor& scale, int64_t count, Queue /*queue*/) const override {
+    auto* scales = const_cast<float*>(scale.data);
+    std::fill_n(scales, count, tensor_scale_for(0));
+    parallel_for(x.shape.batch, x.shape.rows, [&](int64_t b, int64_t row) {
+      float peak = 0;
+      for (int64_t col = 0; col < x.shape.cols; col += kSegment) {
+        peak = std::max(peak, finite_peak_of(load_segment(x, {b, row, col})));
+      }
+      float& largest = scales[b * scale.batch_stride + row * scale.row_stride];
+#pragma omp critical(blockscale_tensor_scale)
+      largest = std::max(largest, tensor_scale_for(peak));
+    });
+  }
+
+  void quantize(const Matrix& x, const QuantizedMatrix& q, Rounding rounding, Queue /*queue*/) const override {
+    with_encoding(q.format, [&]<class E>(E) {
+      const Shape scales = stored_scales<E>(q);
+      parallel_for(scales.batch, scales.rows, [&](int64_t b, int64_t block_row) {
+        for (int64_t block_col = 0; block_col < scales.cols; ++block_col) {
+          const Position first{b, block_row * block_rows(q.format), block_col * E::kBlock};
+          const bool is_padding = first.row >= x.shape.rows || first.col >= x.shape.cols;
+          q.scale<E>(b, block_row, block_col) = is_padding ? 0 : quantize_block<E>(x, q, rounding, first);
+        }
+      });
+    });
+  }
+
+  void dequantize(const QuantizedMatrix& q, const Matrix& out, Queue /*queue*/) const override {
+    with_encoding(q.format, [&]<class E>(E) {
+      parallel_for(q.shape.batch, q.shape.rows, [&](int64_t b, int64_t row) {
+        for (int64_t col = 0; col < q.shape.cols; col += kSegment) {
+          store_segment(out, {b, row, col}, dequantize_segment<E>(q, {b, row, col}, q.tensor_scale.at(b, row)));
+        }
+      });
+    });
+  }
+
+  void prepare(const QuantizedMatrix& q, const PreparedMatrix& w, Queue /*queue*/) const override {
+    with_encoding(q.format, [&]<class E>(E) {
+      parallel_for(w.shape.batch, w.layout.strips, [&](int64_t b, int64_t strip) {
+        RowSummary summaries[8][2];
+        for (int chunk = 0; chunk < w.layout.chunks; ++chunk) {
+          for (int lane = 0; lane < 32; ++lane) {
+            pack_share<E>(q, w, {b, static_cast<int>(strip), chunk, lane}, summaries[lane / 4]);
+          }
+        }
+        uint8_t* states = w.row_states + (b * w.layout.strips + strip) * kStripRows;
+        for (int row = 0; row < kStripRows; ++row) states[row] = summaries[row % 8][row / 8].state<E>();
+      });
+    });
+  }
+
+  void unpack(const PreparedMatrix& w, const QuantizedMatrix& q, Queue /*queue*/) const override {
+    with_encoding(q.format, [&]<class E>(E) {
+      parallel_for(w.shape.batch, w.layout.strips, [&](int64_t b, int64_t strip) {
+        for (int chunk = 0; chunk < w.layout.chunks; ++chunk) {
+          for (int lane = 0; lane < 32; ++lane) unpack_share<E>(w, q, {b, static_cast<int>(strip), chunk, lane});
+        }
+      });
+    });
+  }
+
+  std::vector<std::string> algorithms(const Problem& /*problem*/) const override { return {std::string(kReference)}; }
+
+  int64_t workspace_bytes(const Problem& /*problem*/, std::string_view algorithm) const override {
+    if (!algorithm.empty() && algorithm != kReference) {
+      Argument{"linear", "algorithm"}.refuse("be 'reference' on the CPU", "'" + std::string(algorithm) + "'");
+    }
+    return 0;
+  }
+
+  void linear(const Problem& problem, std::string_view /*algorithm*/, void* /*workspace*/,
+              Stream /*stream*/) const override {
+    cpu::reference_linear(problem);
+  }
+
+  std::vector<std::string> kernels() const override { return {"cpu: reference"}; }
+};
+
+}  // namespace
+
+const Backend& cpu_backend() {
+  static const CpuBackend backend;
+  return backend;
+}
+
+}  // namespace blockscale

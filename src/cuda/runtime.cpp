@@ -1,0 +1,154 @@
+#include "cuda/runtime.h"
+
+#include <cudaTypedefs.h>
+
+#include <bit>
+#include <mutex>
+
+#include "core/validate.h"
+#include "cuda/kernels.h"
+
+namespace blockscale::gpu {
+namespace {
+
+constexpr int kMaxDevices = 64;
+
+int attribute(cudaDeviceAttr which, int device) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, which, device), "query the GPU");
+  return value;
+}
+
+int current_device() {
+  int device = 0;
+  check(cudaGetDevice(&device), "find the current GPU");
+  return device;
+}
+
+cudaLaunchAttribute cluster_of(int blocks) {
+  cudaLaunchAttribute cluster{};
+  cluster.id = cudaLaunchAttributeClusterDimension;
+  cluster.val.clusterDim = {static_cast<unsigned>(blocks), 1, 1};
+  return cluster;
+}
+
+Gpu query(int device) {
+  Gpu gpu;
+  gpu.capability =
+      attribute(cudaDevAttrComputeCapabilityMajor, device) * 10 + attribute(cudaDevAttrComputeCapabilityMinor, device);
+  if (gpu.capability != 90) {
+    throw ValueError("blockscale needs a Hopper GPU (compute capability 9.0), got " +
+                     std::to_string(gpu.capability / 10) + "." + std::to_string(gpu.capability % 10) +
+                     " on cuda:" + std::to_string(device));
+  }
+  gpu.sms = attribute(cudaDevAttrMultiProcessorCount, device);
+  gpu.shared_bytes_per_sm = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, device);
+
+  const DeviceScope scope(Device::cuda(device));
+  std::atomic<uint64_t> allowed;
+  allow_all_shared_memory(empty_kernel(), allowed);
+  gpu.clusters[1] = gpu.sms;
+  for (int size = 2; size <= kMaxSplit; ++size) {
+    cudaLaunchAttribute cluster = cluster_of(size);
+    const cudaLaunchConfig_t config{dim3(size), dim3(32), gpu.shared_bytes_per_sm * size_t{3} / 4,
+                                    nullptr,    &cluster, 1};
+    check(cudaOccupancyMaxActiveClusters(&gpu.clusters[size], empty_kernel(), &config), "query the GPU");
+  }
+  return gpu;
+}
+
+}  // namespace
+
+void check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  throw std::runtime_error(std::string("blockscale could not ") + action + ": " + cudaGetErrorString(status));
+}
+
+const Gpu& describe(Device device) {
+  static std::array<std::atomic<bool>, kMaxDevices> known;
+  static std::array<Gpu, kMaxDevices> gpus;
+  static std::mutex mutex;
+  const int index = device.cuda_index;
+  if (index >= kMaxDevices) throw ValueError("a GPU's index must be below 64, got " + to_string(device));
+  if (!known[index]) {
+    const std::scoped_lock lock(mutex);
+    if (!known[index]) gpus[index] = query(index);
+    known[index] = true;
+  }
+  return gpus[index];
+}
+
+DeviceScope::DeviceScope(Device device) : previous_(current_device()), current_(device.cuda_index) {
+  if (current_ != previous_) check(cudaSetDevice(current_), "select the GPU");
+}
+
+DeviceScope::~DeviceScope() {
+  if (current_ != previous_) cudaSetDevice(previous_);
+}
+
+void allow_all_shared_memory(const void* kernel, std::atomic<uint64_t>& done) {
+  const int device = current_device();
+  const uint64_t bit = uint64_t{1} << device;
+  if ((done & bit) != 0) return;
+  const int most = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most), "configure a kernel");
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),
+        "configure a kernel");
+  done |= bit;
+}
+
+void launch_untyped(const void* kernel, const Grid& grid, const void* params, Stream stream) {
+  std::array<cudaLaunchAttribute, 2> attributes{cudaLaunchAttribute{}, cluster_of(grid.cluster)};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = grid.overlaps ? 1 : 0;
+  const cudaLaunchConfig_t config{grid.blocks,
+                                  grid.threads,
+                                  static_cast<size_t>(grid.shared_bytes),
+                                  static_cast<cudaStream_t>(stream),
+                                  attributes.data(),
+                                  grid.cluster > 1 ? 2U : 1U};
+  void* argument = const_cast<void*>(params);
+  check(cudaLaunchKernelExC(&config, kernel, &argument), "launch a kernel");
+}
+
+CUtensorMap encode(const TensorTiling& tiling) {
+  // Found at run time, so that the library loads where there is no driver.
+  static const auto encode_tiled = [] {
+    void* function = nullptr;
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault, nullptr),
+          "find cuTensorMapEncodeTiled");
+    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+  }();
+  constexpr std::array kTypes = {CU_TENSOR_MAP_DATA_TYPE_UINT8, CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                                 CU_TENSOR_MAP_DATA_TYPE_UINT32, CU_TENSOR_MAP_DATA_TYPE_UINT64};
+  std::array<cuuint64_t, 3> sizes{};
+  std::array<cuuint64_t, 2> strides{};
+  std::array<cuuint32_t, 3> box{};
+  std::ranges::copy(tiling.sizes, sizes.begin());
+  std::ranges::copy(tiling.box, box.begin());
+  // The stride of an axis of size one is never used, but it is checked.
+  for (int axis = 0; axis < 2; ++axis) strides[axis] = sizes[axis + 1] > 1 ? tiling.stride_bytes[axis] : 16;
+  const std::array<cuuint32_t, 3> steps{1, 1, 1};
+
+  CUtensorMap map;
+  const auto attempt = [&] {
+    return encode_tiled(&map, kTypes[std::countr_zero(static_cast<unsigned>(tiling.element_bytes))], 3,
+                        const_cast<void*>(tiling.data), sizes.data(), strides.data(), box.data(), steps.data(),
+                        CU_TENSOR_MAP_INTERLEAVE_NONE,
+                        tiling.swizzle_128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
+                        CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  };
+  CUresult status = attempt();
+  if (status == CUDA_ERROR_INVALID_CONTEXT) {
+    // The runtime binds a new thread to its context lazily, and the driver does not.
+    check(cudaSetDevice(current_device()), "select the GPU");
+    status = attempt();
+  }
+  if (status != CUDA_SUCCESS) {
+    throw std::runtime_error("blockscale could not describe a tensor to the GPU: error " + std::to_string(status));
+  }
+  return map;
+}
+
+}  // namespace blockscale::gpu

@@ -1,0 +1,41 @@
+// Instantiates the Hopper kernels. The build compiles this file once for each encoding and type of x.
+#include "cuda/sm90/stream.cuh"
+#include "cuda/sm90/wgmma.cuh"
+
+namespace blockscale::gpu {
+namespace {
+
+/// Calls `function` with the element of `Tiles` that equals `tokens`, as a constant.
+template <const auto& Tiles, class Function>
+void with_tokens(int tokens, Function function) {
+  [&]<size_t... I>(std::index_sequence<I...>) {
+    ((Tiles[I] == tokens ? function(std::integral_constant<int, Tiles[I]>()) : void()), ...);
+  }(std::make_index_sequence<Tiles.size()>());
+}
+
+template <class E, class X, int Tokens, int Warps>
+void stream_any_layout(const Multiplication& job, Stream stream) {
+  if (const auto* prepared = std::get_if<PreparedMatrix>(&job.w)) {
+    launch_stream<StreamConfig<E, X, PreparedSource, Tokens, Warps>>(job, *prepared, stream);
+  } else {
+    launch_stream<StreamConfig<E, X, StandardSource, Tokens, Warps>>(job, std::get<QuantizedMatrix>(job.w), stream);
+  }
+}
+
+}  // namespace
+
+template <class E, class X>
+void multiply(const Multiplication& job, Stream stream) {
+  const int tokens = job.algorithm.tokens;
+  if (job.algorithm.kernel == Kernel::kWgmma) {
+    with_tokens<kWgmmaTokens>(tokens, [&](auto n) { launch_wgmma<WgmmaConfig<E, X, n>>(job, stream); });
+  } else if (job.algorithm.groups == 4) {
+    stream_any_layout<E, X, 8, 16>(job, stream);
+  } else {
+    with_tokens<kStreamTokens>(tokens, [&](auto n) { stream_any_layout<E, X, n, 8>(job, stream); });
+  }
+}
+
+template void multiply<BLOCKSCALE_ENCODING, BLOCKSCALE_X>(const Multiplication&, Stream);
+
+}  // namespace blockscale::gpu

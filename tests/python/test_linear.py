@@ -1,0 +1,189 @@
+"""Shapes, layouts and options of `linear`."""
+
+import blockscale as bs
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from oracle import (
+    BLOCKS,
+    BLOCKWISE,
+    HALF_TYPES,
+    Expected,
+    check_every_way,
+    check_exactly,
+    like,
+    one_of_each_kernel,
+    ones,
+    random_weight,
+    raw,
+    swizzle,
+)
+
+formats = pytest.mark.parametrize("format", bs.FORMATS)
+half_types = pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
+FLOAT_TYPES = (*HALF_TYPES, torch.float32)
+
+
+def fitted(k, format):
+    return k if format in BLOCKWISE else k - k % BLOCKS[format][1]
+
+
+@formats
+@half_types
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(1, 1, 32), (3, 130, 80), (8, 200, 464), (13, 77, 2880), (16, 64, 1024), (70, 257, 333)]
+)
+def test_ragged_shapes(format, dtype, m, n, k, device):
+    q = random_weight((n, fitted(k, format)), format, device)
+    check_every_way(torch.randn(m, q.shape[1], device=device, dtype=dtype), q, torch.randn(n, device=device), 0.75)
+
+
+@pytest.mark.gpu
+@formats
+@half_types
+@pytest.mark.parametrize(("m", "n", "k"), [(2, 9000, 1280), (15, 40000, 384), (300, 328, 1152), (2100, 4360, 384)])
+def test_every_algorithm(format, dtype, m, n, k):
+    q = random_weight((n, k), format, "cuda")
+    x, bias = torch.randn(m, k, device="cuda", dtype=dtype), torch.randn(n, device="cuda", dtype=dtype)
+    expected = Expected(x, q, bias)
+    w = bs.prepare(q)
+    runs = [(w, name) for name in bs.algorithms(x, w)] + [(q, name) for name in one_of_each_kernel(x, q)]
+    for index, (weight, name) in enumerate(runs):
+        out = torch.full((m, n), torch.nan, device="cuda", dtype=dtype if index % 3 == 0 else torch.float32)
+        expected.check(bs.linear(x, weight, bias, out=out, algorithm=name), name)
+
+
+@formats
+@pytest.mark.parametrize("m", [2, 33])
+@pytest.mark.parametrize("k", [16, 80, 464, 2880])
+def test_poisoned_scale_padding_reaches_nothing(format, m, k, device):
+    q = ones((130, max(fitted(k, format), BLOCKS[format][1])), format, device)
+    x = torch.ones(m, q.shape[1], device=device, dtype=torch.bfloat16)
+    check_exactly(x, like(q, scales=swizzle(q.scales, padding=-1), scale_layout="swizzled"), q.shape[1])
+    check_exactly(x, like(q, data=inside_poison(q.data, 0, 16), scales=inside_poison(q.scales, 0, 6)), q.shape[1])
+
+
+def inside_poison(tensor, before, after, transposed=False):
+    """The same values as a slice of a larger buffer of 0xFF bytes, which are NaN in every type."""
+    if transposed:
+        return inside_poison(tensor.mT, before, after).mT
+    bits = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
+    rows, cols = tensor.shape[-2:]
+    buffer = bits.new_empty((*tensor.shape[:-2], rows + 1, before + cols + after))
+    buffer.view(-1).view(torch.uint8).fill_(255)
+    return buffer[..., :rows, before : before + cols].copy_(bits).view(tensor.dtype)
+
+
+placements = st.tuples(st.sampled_from([0, 0, 1, 16]), st.sampled_from([0, 0, 3, 16]), st.sampled_from([0, 0, 0, 1]))
+
+
+@given(data=st.data())
+@pytest.mark.parametrize("format", bs.FORMATS)
+def test_any_strides_and_options(format, device, data):
+    pick = lambda *options: data.draw(st.sampled_from(options))  # noqa: E731
+    place = lambda tensor: inside_poison(tensor, *data.draw(placements))  # noqa: E731
+    batch, m, n = pick((), (), (3,)), pick(1, 5, 16, 17, 50), pick(1, 16, 63, 136)
+    k = pick(32, 96, 128, 640) + (pick(0, 5, 16) if format in BLOCKWISE else 0)
+    layout = pick("linear", "linear", "swizzled")
+    tensor_scale = pick(None, 0.3, (), (n, 1), (*batch, 1, 1), (*batch, n, 1))
+    if isinstance(tensor_scale, tuple):
+        tensor_scale = torch.rand(tensor_scale, device=device) + 0.5
+    q = random_weight((*batch, n, k), format, device, scale_layout=layout, tensor_scale=tensor_scale)
+    q = like(q, data=place(q.data), scales=place(q.scales) if layout == "linear" else q.scales)
+
+    leading = pick(batch, (), (1,)) if batch else pick((), (2,), (2, 3))
+    x = place(torch.randn(*leading, m, k, device=device).to(pick(*FLOAT_TYPES)))
+    bias_shape = pick(None, (n,), (*batch, n))
+    bias = bias_shape and torch.randn(*bias_shape, 2, device=device).to(pick(*FLOAT_TYPES))[..., 0]
+    alpha = pick(None, -2.5, torch.tensor(0.7, device=device))
+    expected = Expected(x, q, bias, 1 if alpha is None else alpha)
+
+    out = place(torch.full(expected.answer.shape, torch.nan, device=device, dtype=pick(*FLOAT_TYPES)))
+    w = bs.prepare(q) if pick(True, False) else q
+    assert bs.linear(x, w, bias, alpha=alpha, out=out) is out
+    expected.check(out)
+    buffer = out.new_empty(0).set_(out.untyped_storage())
+    assert int(buffer.isnan().sum()) == buffer.numel() - out.numel()
+
+
+@formats
+@pytest.mark.parametrize("x_format", bs.FORMATS)
+@pytest.mark.parametrize("layout", ["linear", "swizzled"])
+def test_quantized_x(format, x_format, layout, device):
+    q = random_weight((70, 288), format, device)
+    for shape in [(5, 288), (2, 20, 288)]:
+        row_scales = torch.rand(*shape[:-1], 1, device=device) + 0.5
+        x = random_weight(shape, x_format, device, scale_layout=layout, tensor_scale=row_scales)
+        check_every_way(x, q)
+        assert bs.linear(x, q).dtype == torch.bfloat16
+
+
+@formats
+@pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
+@pytest.mark.parametrize("m", [1, 40])
+def test_alpha_and_bias_are_applied(format, dtype, m, device):
+    x, bias = torch.ones(m, 64, device=device, dtype=dtype), torch.full((20,), 3.0, device=device, dtype=dtype)
+    for out_dtype in FLOAT_TYPES:
+        check_exactly(x, ones((20, 64), format, device), 35, bias, out_dtype, alpha=0.5)
+    assert bs.linear(x, ones((20, 64), format, device)).dtype == dtype
+
+
+@formats
+@pytest.mark.parametrize(("m", "n", "k"), [(0, 8, 128), (4, 0, 128), (4, 24, 0), (0, 0, 0)])
+def test_empty_problems(format, m, n, k, device):
+    q = bs.quantize(torch.zeros(n, k, device=device), format)
+    bias = torch.randn(n, device=device)
+    check_exactly(torch.ones(m, k, device=device, dtype=torch.bfloat16), q, bias, bias)
+
+
+def test_a_vector_gives_a_vector(device):
+    check_every_way(torch.randn(64, device=device, dtype=torch.bfloat16), random_weight((9, 64), "nvfp4", device))
+
+
+@pytest.mark.parametrize("m", [4, 24])
+def test_sliced_and_repeated_x_give_the_bits_of_a_copy(m, device):
+    w = bs.prepare(random_weight((40, 128), "mxfp4", device))
+    whole = torch.randn(4, 2 * m, 128, device=device, dtype=torch.bfloat16)
+    for x in (whole[:, :m], whole[0, :1].expand(m, 128), whole[:1].expand(3, -1, -1), whole.transpose(0, 1)):
+        assert torch.equal(bs.linear(x, w), bs.linear(x.contiguous(), w))
+
+
+def test_more_than_three_axes_with_any_strides(device):
+    q = random_weight((24, 64), "mxfp8", device)
+    x = torch.randn(3, 2, 5, 64, device=device).transpose(0, 1)
+    out = torch.empty(3, 2, 5, 24, device=device).transpose(0, 1)
+    Expected(x, q).check(bs.linear(x, q, out=out))
+
+
+def test_rows_past_the_last_whole_block_have_their_own_scale(device):
+    q = like(ones((576, 128), "fp8_128x128", device), scales=torch.arange(1.0, 6, device=device)[:, None])
+    for m in (1, 20):
+        check_exactly(torch.ones(m, 128, device=device).half(), q, 128 * (torch.arange(576) // 128 + 1))
+
+
+def test_fused_shards_keep_their_tensor_scales(device):
+    scale = torch.tensor([1.0] * 128 + [0.5] * 32 + [0.3] * 32, device=device)
+    q = like(ones((192, 64), "nvfp4", device), tensor_scale=scale[:, None])
+    check_exactly(torch.ones(2, 64, device=device).bfloat16(), q, 64 * scale)
+
+
+def test_the_even_element_is_the_low_nibble(device):
+    q = ones((16, 64), "nvfp4", device)
+    raw(q.data).fill_(0x21)
+    check_exactly(torch.eye(2, 64, device=device).bfloat16(), q, [[0.5], [1.0]])
+
+
+def test_out_may_be_other_columns_of_the_buffer_that_holds_x(device):
+    q = random_weight((32, 64), "nvfp4", device)
+    buffer = torch.randn(5, 96, device=device).bfloat16()
+    expected = Expected(buffer[:, :64], q)
+    expected.check(bs.linear(buffer[:, :64], q, out=buffer[:, 64:]))
+
+
+def test_autograd_sees_that_out_was_overwritten(device):
+    out = torch.ones(1, 16, device=device)
+    loss = (torch.ones(1, 16, device=device, requires_grad=True) * out).sum()
+    bs.linear(torch.ones(1, 32, device=device), ones((16, 32), "mxfp4", device), out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

@@ -1,0 +1,186 @@
+"""The numerical contract of `linear`."""
+
+import blockscale as bs
+import pytest
+import torch
+from oracle import (
+    BLOCKS,
+    BLOCKWISE,
+    FP4,
+    HALF_TYPES,
+    MX,
+    Expected,
+    check_every_way,
+    check_exactly,
+    every_way,
+    like,
+    ones,
+    random_weight,
+    raw,
+    values,
+)
+
+formats = pytest.mark.parametrize("format", bs.FORMATS)
+half_types = pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
+few_and_many = pytest.mark.parametrize("m", [3, 12, 40])
+
+
+def scale_samples(format, device):
+    if format not in BLOCKWISE:
+        return torch.arange(256, dtype=torch.uint8, device=device)
+    # Every exponent, both signs, and significands that keep the products exact.
+    exponents = torch.arange(256, dtype=torch.int32, device=device)
+    return (exponents << 23 | exponents * 37 % 64 << 17 | exponents % 3 // 2 << 31).view(torch.float32)
+
+
+@formats
+@half_types
+@pytest.mark.parametrize("m", [8, 32])
+def test_every_code_with_every_scale(format, dtype, m, device):
+    """Each row holds one code and one scale, and x picks one element, so each output is a single exact product."""
+    scales = scale_samples(format, device)
+    codes = torch.arange(16 if format in FP4 else 256, dtype=torch.uint8, device=device)
+    k = 32
+    data = (
+        (codes * 17 if format in FP4 else codes)
+        .repeat(len(scales))[:, None]
+        .repeat(1, k // (2 if format in FP4 else 1))
+    )
+    scales = scales.repeat_interleave(len(codes) // BLOCKS[format][0])[:, None].repeat(1, -(-k // BLOCKS[format][1]))
+    q = bs.QuantizedTensor(data, scales, format)
+    exact = values(q)[:, 0].float()
+    for name, y in every_way(torch.eye(m, k, device=device, dtype=dtype), q, out_dtype=torch.float32):
+        wrong = torch.where(exact.isfinite(), y != exact, y.isfinite())
+        assert not wrong.any(), f"{name}: first wrong at {wrong.nonzero()[0].tolist()}"
+
+
+@formats
+@half_types
+@few_and_many
+def test_small_integers_sum_exactly(format, dtype, m, device):
+    """One dropped, repeated or misplaced term changes the answer, which a tolerance could hide."""
+    n, k = 150, 2336
+    w = torch.randint(-4, 5, (n, k), device=device).float()
+    q = ones((n, k), format, device)
+    if format in FP4:
+        codes = torch.tensor([0, 2, 4, 5, 6], device=device)[w.abs().long()] + 8 * (w < 0)
+        data = (codes[:, ::2] | codes[:, 1::2] << 4).to(torch.uint8)
+    else:
+        data = w.to(torch.float8_e5m2 if format == "mxfp8_e5m2" else torch.float8_e4m3fn)
+    steps = torch.randint(0, 3, q.scales.shape, device=device, dtype=torch.uint8)
+    scales = q.scales * 2**steps if format in BLOCKWISE else q.scales + steps * (8 if format == "nvfp4" else 1)
+    q = like(q, data=data, scales=scales)
+    x = torch.randint(-8, 9, (m, k), device=device).to(dtype)
+    check_exactly(x, q, x.double() @ values(q).T)
+
+
+@formats
+@pytest.mark.parametrize("dtype", [*HALF_TYPES, torch.float32], ids=str)
+def test_x_keeps_all_its_bits(format, dtype, device):
+    x = torch.randn(9, 128, device=device, dtype=dtype) * torch.logspace(-7, 4, 128, device=device).to(dtype)
+    q = ones((128, 128), format, device)
+    diagonal = torch.eye(128, device=device, dtype=torch.uint8)
+    data = diagonal[:, ::2] * 2 | diagonal[:, 1::2] * 32 if format in FP4 else diagonal * q.data
+    check_exactly(x, like(q, data=data), x)
+
+
+@formats
+@half_types
+@few_and_many
+def test_frobenius_error_on_gaussian_data(format, dtype, m, device):
+    q = bs.quantize(torch.randn(96, 4096, device=device), format)
+    x = torch.randn(m, 4096, device=device, dtype=dtype)
+    answer = Expected(x, q).answer
+    for name, y in every_way(x, q, out_dtype=torch.float32):
+        assert (y - answer).norm() / answer.norm() < 1e-4, name
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "mxfp8", "fp8_1x128"])
+@half_types
+@pytest.mark.parametrize("m", [2, 20])
+@pytest.mark.parametrize("k", [16384, 32768, 131072, 1048576])
+def test_long_sums_of_positive_terms(format, dtype, m, k, device):
+    q = bs.quantize(torch.randn(4, k, device=device).abs(), format)
+    x = torch.randn(m, k, device=device, dtype=dtype).abs()
+    expected, w = Expected(x, q), bs.prepare(q)
+    for name in bs.algorithms(x, w):
+        expected.check(bs.linear(x, w, algorithm=name, out_dtype=torch.float32), name)
+
+
+@formats
+@few_and_many
+@pytest.mark.parametrize("size", [100, 2.0**20, 2.0**60])
+def test_outlier_channels(format, m, size, device):
+    x, w = torch.randn(m, 1024, device=device), torch.randn(80, 1024, device=device)
+    x[:, 256:384] *= size
+    w[:, 256:384] /= size
+    w[3, 700] *= size
+    check_every_way(x.bfloat16(), bs.quantize(w, format))
+
+
+@pytest.mark.parametrize("format", [*MX, *BLOCKWISE])
+@half_types
+@few_and_many
+@pytest.mark.parametrize("span", [8, 22, 24, 30, 200])
+def test_scales_of_any_span_in_one_row(format, dtype, m, span, device):
+    """Each row of x picks one block, so a small block is not hidden by the bound that a large one allows."""
+    k = 1280
+    q = random_weight((140, k), format, device)
+    highest = 100 if span == 200 else 5
+    exponents = highest - torch.randint(0, span + 1, q.scales.shape, device=device)
+    scales = (exponents + 127).to(torch.uint8) if format in MX else torch.exp2(exponents.float()) * 1.37
+    picked = torch.arange(k, device=device) // 32 == torch.arange(m, device=device)[:, None] * 7 % (k // 32)
+    check_every_way(torch.randn(m, k, device=device, dtype=dtype) * picked, like(q, scales=scales))
+
+
+@formats
+@half_types
+@few_and_many
+def test_zero_blocks_and_zero_scales(format, dtype, m, device):
+    w = torch.randn(140, 1024, device=device)
+    w[:, :128] = w[5] = w[20:60, 512:640] = 0
+    q = bs.quantize(w, format)
+    if format not in MX:
+        raw(q.scales)[:, -2] = 0
+    check_every_way(torch.randn(m, 1024, device=device, dtype=dtype), q)
+
+
+@formats
+@half_types
+@few_and_many
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_non_finite_values_spoil_only_what_depends_on_them(format, dtype, m, bad, device):
+    x, w = torch.randn(m, 640, device=device, dtype=dtype), torch.randn(300, 640, device=device)
+    x[1, 333] = w[137, 500] = bad
+    q = bs.quantize(w, format)
+    if format not in FP4:
+        raw(q.data)[9, 77] = 0xFF
+    spoiled_columns = (128 if format == "fp8_128x128" else 1) + (format not in FP4)
+    assert int((~Expected(x, q).answer[0].isfinite()).sum()) == spoiled_columns
+    check_every_way(x, q)
+
+
+@formats
+@few_and_many
+def test_fp16_output_overflows_only_if_the_answer_does(format, m, device):
+    q = like(ones((32, 1024), format, device), tensor_scale=2.0**-12)
+    x = torch.full((m, 1024), 32768.0, device=device, dtype=torch.float16)
+    check_exactly(x, q, 8192, out_dtype=torch.float16)
+    check_exactly(x, q, torch.inf, out_dtype=torch.float16, alpha=8)
+
+
+@formats
+@few_and_many
+@pytest.mark.parametrize(("x_size", "w_size"), [(2.0**90, 2.0**-90), (2.0**-90, 2.0**90), (2.0**-40, 2.0**-40)])
+def test_very_large_and_small_operands(format, m, x_size, w_size, device):
+    q = bs.quantize(torch.randn(40, 512, device=device) * w_size, format)
+    check_every_way((torch.randn(m, 512, device=device) * x_size).bfloat16(), q)
+
+
+@formats
+def test_the_same_call_gives_the_same_bits(format, device):
+    w = bs.prepare(random_weight((200, 2048), format, device))
+    for m in (1, 16, 64):
+        x = torch.randn(m, 2048, device=device, dtype=torch.bfloat16)
+        first, *others = (bs.linear(x, w, out_dtype=torch.float32) for _ in range(4))
+        assert all(torch.equal(first, other) for other in others)
