@@ -24,6 +24,8 @@ struct Gpu {
 struct Workload {
   Format format = Format::kNvfp4;
   DType x_dtype = DType::kBFloat16;  ///< as the kernel reads it
+  DType out_dtype = DType::kBFloat16;
+  bool can_store_boxes = true;  ///< whether the output is 16-bit with aligned rows, and x has no tensor scale
   bool is_prepared = true;
   bool can_stream = true;  ///< whether the streaming kernel can read both operands
   int terms = 1;           ///< how many bf16 values each value of x was split into
@@ -45,7 +47,9 @@ struct Algorithm {
   int groups = 0;        ///< warpgroups that multiply; for wgmma each takes 64 rows of w
   int split = 1;         ///< blocks of a cluster that share a tile along K
   bool half_sm = false;  ///< leaves room for a second block on the SM, of this call or of the next
+  bool is_exact = false;  ///< adds up each 32 columns in fp32, for a K too long for the tensor cores' own sums
   int knob[4] = {};
+  unsigned long long* trace = nullptr;
 
   std::string name() const;
 };
@@ -69,36 +73,53 @@ struct WgmmaShape {
   /// Columns of x in a stage: one or two slabs of 64, which is the width of the 128-byte swizzle.
   constexpr int x_stage_cols() const { return is_light() ? 128 : 64; }
   constexpr int x_stage_bytes() const { return tokens * x_stage_cols() * 2; }
-  /// Tokens that a persistent block's epilogue passes through shared memory at a time.
-  constexpr int piece_tokens() const { return tokens % 32 == 0 ? 32 : 16; }
 };
 
 constexpr int kMaxStages = 16;
+
+/// How a block paces the loading of its weights, in stages of its ring.
+struct Pacing {
+  /// Enough to keep the memory busy. More only lengthens the queues that x, the output and the signal that a kernel
+  /// has ended all wait in.
+  int in_flight;
+  /// The next kernel is let in when this many are left to request, so that its first loads follow the last of these.
+  int lead;
+};
+
 constexpr int kWgmmaHeaderBytes = 3072;
-/// Floats between tokens in the staged output. The 4 spreads the accumulators' writes over all banks.
-constexpr int kStagingPitch = kGroupRows + 4;
 
 struct WgmmaLaunch {
   int col_tiles;
   int token_tiles;
   int64_t tiles;
   int64_t blocks;
-  bool is_persistent;
+  bool stores_boxes;  ///< the output leaves by TMA, and a block may take several tiles
   int x_stages;
   int w_stages;
   int w_stage_bytes;
+  Pacing pacing;
   int shared_bytes;
 };
 WgmmaLaunch wgmma_launch(const Workload& work, const Algorithm& algorithm, const Gpu& gpu);
 
-constexpr int kStreamHeaderBytes = 1024;
-constexpr int kStreamMaxSlots = kStreamHeaderBytes / 8;
+constexpr int kStreamHeaderBytes = 640;
+
+/// What follows from the warps that multiply in the streaming kernel. Each takes one atom of a stage.
+struct StreamShape {
+  int warps;
+
+  /// Bytes between tokens in a stage of x, and between rows of standard scales. The 16 spreads them over the banks.
+  constexpr int x_pitch() const { return warps * kAtomCols * 2 + 16; }
+  constexpr int scale_pitch() const { return warps * 8 + 16; }
+};
 
 struct StreamLaunch {
   int blocks_per_matrix;
   int strips_per_pass;
-  int slots;  ///< in each warp's ring
-  int slot_bytes;
+  int x_stages;
+  int w_stages;
+  int w_stage_bytes;
+  Pacing pacing;
   int shared_bytes;
 };
 StreamLaunch stream_launch(const Workload& work, const Algorithm& algorithm, const Gpu& gpu);

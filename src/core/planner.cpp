@@ -3,16 +3,26 @@
 namespace blockscale {
 namespace {
 
+/// The tensor cores cut each product off 25 bits below the running sum, so a sum of K terms can lose K times 2^-25
+/// of itself. Up to these lengths that stays within the contract for fp32, and within the rounding of a 16-bit output.
+int64_t longest_sum(DType out_dtype) {
+  return out_dtype == DType::kFloat32 ? 4096 : out_dtype == DType::kFloat16 ? 16384 : 65536;
+}
+
 void add_wgmma(const Workload& work, const Gpu& gpu, int tokens, std::vector<Algorithm>& found) {
   const WgmmaShape shape{tokens};
   const int chunks = work.layout().chunks * work.terms;
+  // Only the last term of x is large enough to count.
+  const int64_t needed_split = work.k <= longest_sum(work.out_dtype) ? 1 : ceil_div(chunks, longest_sum(work.out_dtype) / kAtomCols);
+  const bool is_exact = needed_split > kMaxSplit;
+  const int least_split = is_exact ? 1 : static_cast<int>(needed_split);
   for (int groups = 1; groups <= shape.max_groups(); ++groups) {
-    for (int split = 1; split <= std::min(kMaxSplit, chunks); ++split) {
+    for (int split = least_split; split <= std::min(kMaxSplit, chunks); ++split) {
       for (const bool half_sm : {false, true}) {
         if (half_sm && !(shape.is_light() && groups <= 2)) continue;
         const int64_t tiles = work.batch * ceil_div(work.m, tokens) * ceil_div(work.n, groups * kGroupRows);
-        if (split > 1 && tiles > gpu.clusters[split] * (half_sm ? 2 : 1)) continue;
-        found.push_back({Kernel::kWgmma, tokens, groups, split, half_sm});
+        if (split > least_split && tiles > gpu.clusters[split] * (half_sm ? 2 : 1)) continue;
+        found.push_back({Kernel::kWgmma, tokens, groups, split, half_sm, is_exact});
       }
     }
   }
@@ -37,7 +47,7 @@ std::vector<Algorithm> candidates(const Workload& work, const Gpu& gpu) {
   std::vector<Algorithm> found;
   if (work.can_stream && work.m <= kStreamTokens.back()) {
     found.push_back({Kernel::kStream, work.m <= 8 ? 8 : 16, 2, 1, true});
-    if (work.m <= 8) found.push_back({Kernel::kStream, 8, 4, 1, true});
+    if (work.m <= 4 && work.is_prepared) found.push_back({Kernel::kStream, 8, 4, 1, true});
   }
   for (const int tokens : kWgmmaTokens) {
     add_wgmma(work, gpu, tokens, found);

@@ -43,6 +43,18 @@ BLOCKSCALE_HD bool is_aligned(const void* pointer, uintptr_t bytes) {
 /// 2^exponent, for a normal fp32 result.
 BLOCKSCALE_HD float power_of_two(int exponent) { return bits_as<float>((exponent + 127) << 23); }
 
+/// Each hex digit of `selectors` picks one of the eight bytes of `low` and `high`.
+BLOCKSCALE_HD uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selectors) {
+#ifdef __CUDA_ARCH__
+  return __byte_perm(low, high, selectors);
+#else
+  const uint64_t bytes = uint64_t{high} << 32 | low;
+  uint32_t result = 0;
+  for (int i = 0; i < 4; ++i) result |= static_cast<uint32_t>(bytes >> (selectors >> 4 * i & 7) * 8 & 255) << 8 * i;
+  return result;
+#endif
+}
+
 /// The size of one vector access on the GPU.
 struct alignas(16) Words {
   uint32_t word[4];

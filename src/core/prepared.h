@@ -109,15 +109,21 @@ struct Quarter {
   Codes<E, kCols> codes;
   uint32_t scales;
 
-  /// Zero past the edges.
+  /// Zero past the edges. `IsWhole` promises that the codes are inside them, contiguous and aligned.
+  template <bool IsWhole>
   BLOCKSCALE_HD static Quarter load(const QuantizedMatrix& q, Position at) {
     Quarter quarter{};
-    if (at.row >= q.shape.rows) return quarter;
-    if (at.col < q.shape.cols) quarter.codes = load_codes<E, kCols>(q, at);
+    if constexpr (IsWhole) {
+      const uint8_t* row = q.codes + q.code_strides.offset(at.batch, at.row, 0);
+      quarter.codes = *reinterpret_cast<const Codes<E, kCols>*>(row + (at.col >> (E::kBits == 4 ? 1 : 0)));
+    } else {
+      if (at.row >= q.shape.rows) return quarter;
+      if (at.col < q.shape.cols) quarter.codes = load_codes<E, kCols>(q, at);
+    }
     BLOCKSCALE_UNROLL
     for (int i = 0; i < kBlocks; ++i) {
       const int64_t block = at.col / E::kBlock + i;
-      if (block * E::kBlock >= q.shape.cols) break;
+      if (!IsWhole && block * E::kBlock >= q.shape.cols) break;
       quarter.scales |= uint32_t{q.scale<E>(at.batch, q.block_row_of(at.row), block)} << (8 * i);
     }
     return quarter;
@@ -190,7 +196,7 @@ struct Atom {
 
   /// `half` is 1 for row g + 8, in FP8 only.
   BLOCKSCALE_HD static constexpr int cell_offset(int step, int half, int g) {
-    return ((step * kCellsPerStep + half) * 8 + (g ^ (step & 6))) * 16;
+    return ((step * kCellsPerStep + half) * 8 + (g ^ (step & 3) * 2)) * 16;
   }
 
   BLOCKSCALE_HD static constexpr int scale_offset(int row, int quarter, int scale_bytes) {
@@ -202,7 +208,7 @@ struct Atom {
   /// fourth fills the gaps, at bits 3, 4, 0 and 1, and one multiplication makes its three shifts.
   BLOCKSCALE_HD static uint32_t fp4_pair(uint32_t word, int i) {
     if (i == 3) return (word & 0x001B001B) * 0x4108 & kFp4Pair;
-    return rotate_right(word, 3 * i) & kFp4Pair;
+    return (word >> 3 * i | word << (32 - 3 * i) % 32) & kFp4Pair;
   }
 
   /// Writes quarter t of rows g and g + 8.
@@ -211,19 +217,10 @@ struct Atom {
     for (int s = 0; s < 2; ++s) {
       BLOCKSCALE_UNROLL
       for (int half = 0; half < kCellsPerStep; ++half) {
-        Words cell;
+        Words source;
         BLOCKSCALE_UNROLL
-        for (int lane = 0; lane < 4; ++lane) {
-          uint32_t word = 0;
-          BLOCKSCALE_UNROLL
-          for (int i = 0; i < 4; ++i) {
-            const Place place = place_of(s, half, lane, i);
-            const uint32_t byte = rows[place.row].codes.word[place.byte / 4] >> (place.byte % 4 * 8) & 255;
-            word |= E::kBits == 8 ? byte << (8 * i) : scatter_fp4(byte, i);
-          }
-          cell.word[lane] = word;
-        }
-        *reinterpret_cast<Words*>(atom + cell_offset(2 * t + s, half, g)) = cell;
+        for (int i = 0; i < 4; ++i) source.word[i] = word_of(rows, s, half, i);
+        *reinterpret_cast<Words*>(atom + cell_offset(2 * t + s, half, g)) = to_cell(source);
       }
       // Every row and quarter of a 128x128 block holds the same scale, except rows past the edge, which come last.
       const int row = g + 8 * s;
@@ -234,52 +231,69 @@ struct Atom {
   }
 
   BLOCKSCALE_HD static void load(const uint8_t* atom, int scale_bytes, int g, int t, Quarter<E> (&rows)[2]) {
-    rows[0] = rows[1] = {};
     BLOCKSCALE_UNROLL
     for (int s = 0; s < 2; ++s) {
       BLOCKSCALE_UNROLL
       for (int half = 0; half < kCellsPerStep; ++half) {
-        const Words cell = *reinterpret_cast<const Words*>(atom + cell_offset(2 * t + s, half, g));
+        const Words source = from_cell(*reinterpret_cast<const Words*>(atom + cell_offset(2 * t + s, half, g)));
         BLOCKSCALE_UNROLL
-        for (int lane = 0; lane < 4; ++lane) {
-          BLOCKSCALE_UNROLL
-          for (int i = 0; i < 4; ++i) {
-            const Place place = place_of(s, half, lane, i);
-            const uint32_t byte = E::kBits == 8 ? cell.word[lane] >> (8 * i) & 255 : gather_fp4(cell.word[lane], i);
-            rows[place.row].codes.word[place.byte / 4] |= byte << (place.byte % 4 * 8);
-          }
-        }
+        for (int i = 0; i < 4; ++i) word_of(rows, s, half, i) = source.word[i];
       }
       rows[s].scales = *reinterpret_cast<const ScaleBits*>(atom + scale_offset(g + 8 * s, t, scale_bytes));
     }
   }
 
  private:
-  struct Place {
-    int row;
-    int byte;
-  };
-
-  /// Where part `i` of word `lane` of a cell is in the quarters. A part is a pair of FP4 codes or one FP8 code.
-  BLOCKSCALE_HD static constexpr Place place_of(int s, int half, int lane, int i) {
-    if constexpr (E::kBits == 4) return {i % 2, 8 * s + lane + i / 2 * 4};
-    return {half, 16 * s + 2 * lane + i % 2 + i / 2 * 8};
+  /// The four standard words that make a cell of step `s` of the quarters. In FP4, word `i` supplies pair `i`.
+  template <class Rows>
+  BLOCKSCALE_HD static auto& word_of(Rows& rows, int s, int half, int i) {
+    return E::kBits == 4 ? rows[i % 2].codes.word[2 * s + i / 2] : rows[half].codes.word[4 * s + i];
   }
 
-  BLOCKSCALE_HD static uint32_t rotate_right(uint32_t word, int bits) {
-    return word >> bits | word << ((32 - bits) & 31);
+  /// Moves the FP4 bits to where `fp4_pair` reads them, or back. It works on the four words of a cell at once, one in
+  /// each byte: `in` or the result holds their first bytes in word 0, their second bytes in word 1, and so on.
+  template <bool ToCell>
+  BLOCKSCALE_HD static Words move_fp4_bits(const Words& in) {
+    struct Run {
+      int pair, code_bit, bits, word_bit;
+    };
+    constexpr Run kRuns[] = {{0, 0, 2, 6},  {0, 2, 1, 8},  {0, 3, 1, 15}, {1, 0, 3, 9}, {1, 3, 1, 18},
+                             {2, 0, 3, 12}, {2, 3, 1, 21}, {3, 0, 2, 3},  {3, 2, 2, 0}};
+    Words out{};
+    BLOCKSCALE_UNROLL
+    for (int i = 0; i < 18; ++i) {
+      const Run run = kRuns[i / 2];
+      const int code_bit = run.code_bit + i % 2 * 4;
+      const int word_bit = (run.word_bit + i % 2 * 16) % 32;
+      const int from = ToCell ? code_bit : word_bit % 8;
+      const int to = ToCell ? word_bit % 8 : code_bit;
+      const uint32_t source = in.word[ToCell ? run.pair : word_bit / 8];
+      const uint32_t mask = (((1U << run.bits) - 1) << to) * 0x01010101;
+      out.word[ToCell ? word_bit / 8 : run.pair] |= (to > from ? source << (to - from) : source >> (from - to)) & mask;
+    }
+    return out;
   }
 
-  BLOCKSCALE_HD static uint32_t scatter_fp4(uint32_t byte, int i) {
-    const uint32_t codes = byte * 0x1001 & 0x000F000F;
-    if (i == 3) return (codes & 0x00030003) << 3 | (codes >> 2 & 0x00030003);
-    return rotate_right(codes * 0x1040 & kFp4Pair, (32 - 3 * i) & 31);
+  /// Word i of the result holds 16-bit part i of words 0 and 1, and then that of words 2 and 3.
+  BLOCKSCALE_HD static Words zip_halves(const Words& in) {
+    const uint32_t(&w)[4] = in.word;
+    return {pick_bytes(w[0], w[2], 0x5410), pick_bytes(w[0], w[2], 0x7632), pick_bytes(w[1], w[3], 0x5410),
+            pick_bytes(w[1], w[3], 0x7632)};
   }
 
-  BLOCKSCALE_HD static uint32_t gather_fp4(uint32_t word, int i) {
-    const uint32_t pair = fp4_pair(word, i);
-    const uint32_t codes = (pair >> 6 & 0x00070007) | (pair >> 12 & 0x00080008);
-    return (codes | codes >> 12) & 255;
+  BLOCKSCALE_HD static Words transpose_bytes(const Words& in) {
+    const uint32_t(&w)[4] = in.word;
+    return zip_halves({pick_bytes(w[0], w[1], 0x5140), pick_bytes(w[0], w[1], 0x7362), pick_bytes(w[2], w[3], 0x5140),
+                       pick_bytes(w[2], w[3], 0x7362)});
+  }
+
+  BLOCKSCALE_HD static Words to_cell(const Words& source) {
+    return E::kBits == 4 ? transpose_bytes(move_fp4_bits<true>(source)) : zip_halves(source);
+  }
+
+  /// Three zips make one round trip.
+  BLOCKSCALE_HD static Words from_cell(const Words& cell) {
+    return E::kBits == 4 ? move_fp4_bits<false>(transpose_bytes(cell)) : zip_halves(zip_halves(cell));
   }
 };
 
@@ -301,7 +315,17 @@ struct AtomShare {
 template <class E>
 BLOCKSCALE_HD void pack_share(const QuantizedMatrix& q, const PreparedMatrix& w, AtomShare share,
                               RowSummary (&summaries)[2]) {
-  const Quarter<E> rows[2] = {Quarter<E>::load(q, share.position(0)), Quarter<E>::load(q, share.position(1))};
+  Quarter<E> rows[2];
+  const Position bottom = share.position(1);
+  if (bottom.row < q.shape.rows && bottom.col + Quarter<E>::kCols <= q.shape.cols &&
+      q.code_strides.has_aligned_rows(q.codes, 1, 16)) {
+    // With no branch between them, all the loads are in flight at once.
+    rows[0] = Quarter<E>::template load<true>(q, share.position(0));
+    rows[1] = Quarter<E>::template load<true>(q, bottom);
+  } else {
+    rows[0] = Quarter<E>::template load<false>(q, share.position(0));
+    rows[1] = Quarter<E>::template load<false>(q, bottom);
+  }
   Atom<E>::store(share.atom(w), w.layout.scale_bytes, share.g(), share.t(), rows);
   summaries[0].add(rows[0]);
   summaries[1].add(rows[1]);

@@ -22,10 +22,10 @@ struct RawScales {
   uint32_t bottom;
 };
 
-/// A `prmt` whose selectors may ask for a byte's sign, repeated.
-__device__ inline uint32_t permute(uint32_t low, uint32_t high, uint32_t selectors) {
+/// Like `pick_bytes`, but a selector with bit 3 set gives its byte's sign, repeated.
+__device__ inline uint32_t pick_bytes_or_signs(uint32_t word, uint32_t selectors) {
   uint32_t result;
-  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selectors));
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(result) : "r"(word), "r"(selectors));
   return result;
 }
 
@@ -66,7 +66,7 @@ struct Codec {
 
   /// From words of four FP8 codes. NaN and infinity come out finite.
   __device__ static Fragment from_fp8(uint32_t top, uint32_t bottom) {
-    const auto widen = [](uint32_t word, uint32_t selectors) { return permute(word, 0, selectors) << kShift & kMask; };
+    const auto widen = [](uint32_t word, uint32_t selectors) { return pick_bytes_or_signs(word, selectors) << kShift & kMask; };
     return {widen(top, 0x9180), widen(bottom, 0x9180), widen(top, 0xB3A2), widen(bottom, 0xB3A2)};
   }
 
@@ -82,7 +82,7 @@ struct Codec {
 
   /// For block `s` of an NVFP4 quarter. Zero, subnormal, negative and NaN scales all carry over.
   __device__ static uint32_t nvfp4_multipliers(RawScales scales, int s) {
-    const __half2 halves = __nv_cvt_fp8x2_to_halfraw2(permute(scales.top, scales.bottom, 0x40 + 0x11 * s), __NV_E4M3);
+    const __half2 halves = __nv_cvt_fp8x2_to_halfraw2(pick_bytes(scales.top, scales.bottom, 0x40 + 0x11 * s), __NV_E4M3);
     const auto lift = bits_as<Pair>(kUnit - both_halves(Range::kHeadroom << T::kMantissa));
     if constexpr (kIsBf16) {
       return bits_as<uint32_t>(__hmul2(__float22bfloat162_rn(__half22float2(halves)), lift));
@@ -95,7 +95,7 @@ struct Codec {
   /// largest multiplier, for each row. A scale outside the window gives some finite multiplier.
   __device__ static uint32_t exponent_multipliers(RawScales scales, uint32_t tops) {
     constexpr uint32_t kLargest = both_halves(Range::kMaxMultiplier + T::kBias);
-    const uint32_t stored = permute(scales.top, scales.bottom, E::kIsMx ? 0x5410 : 0x7632);
+    const uint32_t stored = pick_bytes(scales.top, scales.bottom, E::kIsMx ? 0x5410 : 0x7632);
     const uint32_t exponents = E::kIsMx ? stored : stored >> 7 & 0x00FF00FF;
     const uint32_t fields = __viaddmin_s16x2_relu(exponents, __vsub2(kLargest, tops), kLargest);
     if constexpr (E::kIsMx) return fields << T::kMantissa;
@@ -119,12 +119,12 @@ __device__ inline V load_as(const uint8_t* from) {
   return *reinterpret_cast<const V*>(from);
 }
 
-/// Quarter `t` of rows g and g + 8 of a prepared atom.
+/// The scales of a prepared atom, given the address of those of the top row.
 template <class E>
-__device__ inline RawScales prepared_scales(const uint8_t* atom, int scale_bytes, int g, int t) {
+__device__ inline RawScales prepared_scales(const uint8_t* top, int scale_bytes) {
   using Bits = typename Atom<E>::ScaleBits;
-  return {load_as<Bits>(atom + Atom<E>::scale_offset(g, t, scale_bytes)),
-          load_as<Bits>(atom + Atom<E>::scale_offset(g + 8, t, scale_bytes))};
+  const int to_bottom = Atom<E>::scale_offset(8, 0, scale_bytes) - Atom<E>::scale_offset(0, 0, scale_bytes);
+  return {load_as<Bits>(top), load_as<Bits>(top + to_bottom)};
 }
 
 }  // namespace blockscale::gpu

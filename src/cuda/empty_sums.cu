@@ -11,7 +11,8 @@ struct WriteEmptySums {
 
   __device__ void operator()(Position at) const {
     for (const int64_t end = at.col + kSegment; at.col < end && is_inside(at, output.out.shape); ++at.col) {
-      write_one(output, at.batch, at.row, at.col, 0, Column::load(output, at.batch, at.col));
+      const Column column = Column::load(output, at.batch, at.col);
+      with_output_type(output, [&]<class T>(T) { ColumnWriter<T>(output, at.batch, at.col, column).write(at.row, 0); });
     }
   }
 };

@@ -38,9 +38,9 @@ inline bool can_stream(const QuantizedMatrix& w) {
   const FormatInfo f = info(w.format);
   const Strides& codes = w.code_strides;
   const Strides& scales = w.scale_strides;
-  if (!codes.has_aligned_rows(w.codes, 1, 16)) return false;
+  if (!codes.has_aligned_rows(w.codes, 1, 16) || w.shape.cols % 4 != 0) return false;
   if ((w.shape.rows > 1 && codes.row == 0) || (w.shape.batch > 1 && codes.batch == 0)) return false;
-  // Byte scales are copied in aligned words, two for each row of an atom.
+  // Byte scales are copied in aligned words.
   const int64_t pitch = w.format == Format::kNvfp4 ? scales.row : 0;
   return f.is_blockwise() || (scales.col == 1 && is_aligned(w.scales, 4) && (scales.batch | pitch) % 4 == 0);
 }

@@ -30,7 +30,7 @@ void multiply(const Multiplication& job, Stream stream) {
   if (job.algorithm.kernel == Kernel::kWgmma) {
     with_tokens<kWgmmaTokens>(tokens, [&](auto n) { launch_wgmma<WgmmaConfig<E, X, n>>(job, stream); });
   } else if (job.algorithm.groups == 4) {
-    stream_any_layout<E, X, 8, 16>(job, stream);
+    launch_stream<StreamConfig<E, X, PreparedSource, 8, 16>>(job, std::get<PreparedMatrix>(job.w), stream);
   } else {
     with_tokens<kStreamTokens>(tokens, [&](auto n) { stream_any_layout<E, X, n, 8>(job, stream); });
   }

@@ -10,10 +10,17 @@
 
 namespace blockscale::gpu {
 
-struct AtomIndex {
+/// A stage is consecutive atoms of one strip, one for each warp.
+struct StageIndex {
   int batch;
   int strip;
   int chunk;
+};
+
+/// Where a lane's share is in a stage.
+struct ShareOffsets {
+  int codes[2];
+  int scales;
 };
 
 /// A lane's share of an atom, in registers.
@@ -23,61 +30,70 @@ struct Share {
   RawScales scales;
 };
 
-template <class E>
+template <class E, int Warps>
 struct PreparedSource {
   using Decode = Codec<E, BFloat16>;
+  static constexpr bool kIsPrepared = true;
   static constexpr int kArrivals = 1;
 
-  CUtensorMap map;
+  const uint8_t* atoms;
   const uint8_t* row_states;
+  PreparedLayout layout;
   int batch_strips;  ///< zero if the batch shares one weight
-  int atom_bytes;
-  int scale_bytes;
 
   static PreparedSource of(const PreparedMatrix& w) {
-    return {AtomBoxes<E>::map(w, 1), w.row_states, w.shape.batch > 1 ? w.layout.strips : 0, w.layout.atom_bytes,
-            w.layout.scale_bytes};
+    return {w.atoms, w.row_states, w.layout, w.shape.batch > 1 ? w.layout.strips : 0};
   }
 
-  __device__ int3 box(AtomIndex at) const { return AtomBoxes<E>::at(at.batch * batch_strips + at.strip, at.chunk); }
-
-  __device__ void prefetch(AtomIndex at, int /*lane*/) const {
-    if (cute::elect_one_sync()) prefetch_box(map, box(at));
-  }
-
-  __device__ void fetch(AtomIndex at, uint8_t* slot, FullBarrier& full, int /*lane*/) const {
+  __device__ void fetch(StageIndex at, const Ring& ring, int /*lane*/) const {
+    const int64_t atom = (int64_t{at.batch} * batch_strips + at.strip) * layout.chunks + at.chunk;
+    const int bytes = min(Warps, layout.chunks - at.chunk) * layout.atom_bytes;
     if (cute::elect_one_sync()) {
-      full.arrive_and_expect_tx(atom_bytes);
-      copy_box(map, box(at), slot, full, CacheHint::EVICT_FIRST);
+      ring.full().arrive_and_expect_tx(bytes);
+      copy_bytes(atoms + atom * layout.atom_bytes, ring.stage(), bytes, ring.full(), CacheHint::EVICT_FIRST);
     }
   }
 
-  /// Which of its two steps a lane takes first. This order halves the bank conflicts of reading x.
+  /// Which of its two steps a lane takes first. In this order neither the cells nor x have bank conflicts.
   __device__ static int first_step(int t) { return t >> 1; }
 
+  __device__ ShareOffsets locate(int warp, int g, int t) const {
+    const int atom = warp * layout.atom_bytes;
+    const int step = 2 * t + first_step(t);
+    return {{atom + Atom<E>::cell_offset(step, 0, g), atom + Atom<E>::cell_offset(step ^ 1, 0, g)},
+            atom + Atom<E>::scale_offset(g, t, layout.scale_bytes)};
+  }
+
   /// `codes[h]` is the step that the lane takes as its `h`th.
-  __device__ Share<E> load(const uint8_t* slot, int g, int t) const {
+  __device__ Share<E> load(const uint8_t* stage, ShareOffsets offsets) const {
     Share<E> share;
+    share.scales = prepared_scales<E>(stage + offsets.scales, layout.scale_bytes);
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
 #pragma unroll
       for (int half = 0; half < Atom<E>::kCellsPerStep; ++half) {
-        share.codes[h][half] = load_as<Words>(slot + Atom<E>::cell_offset(2 * t + (h ^ first_step(t)), half, g));
+        share.codes[h][half] = load_as<Words>(stage + offsets.codes[h] + Atom<E>::cell_offset(0, half, 0));
       }
     }
-    share.scales = prepared_scales<E>(slot, scale_bytes, g, t);
     return share;
   }
 
-  /// The `i`th of the four MMAs of a step: its weights, and the two registers of x that go with them.
+  /// The `i`th of the four MMAs of a step: its weights, and the two registers of x that go with them. Taking half of
+  /// each of two words gives four consecutive columns, so x needs no rearranging.
   __device__ static Fragment weights(const Share<E>& share, int h, int i) {
-    if constexpr (E::kBits == 4) {
-      return Decode::from_fp4(share.codes[h][0].word[i]);
-    } else {
-      return Decode::from_fp8(share.codes[h][0].word[i], share.codes[h][1].word[i]);
-    }
+    const auto decode = [&](int word) {
+      if constexpr (E::kBits == 4) {
+        return Decode::from_fp4(share.codes[h][0].word[word]);
+      } else {
+        return Decode::from_fp8(share.codes[h][0].word[word], share.codes[h][1].word[word]);
+      }
+    };
+    const Fragment first = decode(i % 2 * 2);
+    const Fragment second = decode(i % 2 * 2 + 1);
+    const int half = i / 2 * 2;
+    return {first.reg[half], first.reg[half + 1], second.reg[half], second.reg[half + 1]};
   }
-  __device__ static uint2 activations(const uint32_t (&x)[8], int i) { return {x[i], x[i + 4]}; }
+  __device__ static uint2 activations(const uint32_t (&x)[8], int i) { return {x[2 * i], x[2 * i + 1]}; }
 
   /// Bits that make the multiplier of a row NaN if it holds a code that is not finite. Here `is_broken` tells.
   __device__ static uint32_t poison(const Share<E>& /*share*/) { return 0; }
@@ -86,8 +102,8 @@ struct PreparedSource {
     return row_states[int64_t{batch} * batch_strips * kStripRows + n];
   }
   __device__ bool is_broken(int batch, int n) const { return E::kBits == 8 && state(batch, n) == kNonFinite; }
-  __device__ void prefetch_column(int batch, int n) const {
-    if (E::kBits == 8) prefetch_to_l2(&state(batch, n));
+  __device__ void prefetch_states(int batch, int first, int count, int lane) const {
+    for (int n = first + lane * kStripRows; E::kBits == 8 && n < first + count; n += 32 * kStripRows) prefetch_to_l2(&state(batch, n));
   }
 
   /// Nonzero if the lane's top or bottom row has a code that is not zero.
@@ -103,90 +119,101 @@ struct PreparedSource {
   }
 };
 
-/// A slot holds 16 rows of codes, which TMA brings, and then 8 bytes of scales a row, which the lanes copy as aligned
+/// A stage holds 16 rows of codes, which TMA brings, and then 16 rows of scales, which the lanes copy as aligned
 /// words. Both read zeros past the end of a row.
-template <class E>
+template <class E, int Warps>
 struct StandardSource {
   using Decode = Codec<E, BFloat16>;
+  static constexpr bool kIsPrepared = false;
   static constexpr int kArrivals = 1 + 32;
-  static constexpr int kRowBytes = kAtomCols * E::kBits / 8;
-  static constexpr int kBlocks = kAtomCols / E::kBlock;
+  static constexpr int kAtomRowBytes = kAtomCols * E::kBits / 8;
+  static constexpr int kRowBytes = Warps * kAtomRowBytes;
+  static constexpr int kScalePitch = StreamShape{Warps}.scale_pitch();
+  static constexpr int kScaleBytes = E::BlockScale::kBits / 8;
+  static constexpr int kAtomScaleBytes = kAtomCols / E::kBlock * kScaleBytes;
+  static_assert(Warps == 8, "half a warp copies a row of scales");
 
   CUtensorMap map;
   QuantizedMatrix w;
+  int blocks;
+  int64_t scale_row_bytes;  ///< between the rows of one strip
 
   static StandardSource of(const QuantizedMatrix& w) {
     return {encode({w.codes,
-                    1,
-                    {w.shape.cols * E::kBits / 8, w.shape.rows, w.shape.batch},
+                    4,
+                    {w.shape.cols * E::kBits / 32, w.shape.rows, w.shape.batch},
                     {w.code_strides.row, w.code_strides.batch},
-                    {kRowBytes, kStripRows, 1}}),
-            w};
+                    {kRowBytes / 4, kStripRows, 1}}),
+            w, static_cast<int>(ceil_div(w.shape.cols, E::kBlock)), w.scale_row_offset(0, w.block_row_of(1)) * kScaleBytes};
   }
 
-  __device__ int3 box(AtomIndex at) const {
-    return {at.chunk * kRowBytes, at.strip * kStripRows, w.shape.batch > 1 ? at.batch : 0};
+  __device__ int3 box(StageIndex at) const {
+    return {at.chunk * (kAtomRowBytes / 4), at.strip * kStripRows, w.shape.batch > 1 ? at.batch : 0};
+  }
+
+  /// The scale of the strip's first row that is `bytes` into the stage.
+  __device__ const uint8_t* scale_at(StageIndex at, int bytes) const {
+    const int3 corner = box(at);
+    const int block = (at.chunk * kAtomScaleBytes + bytes) / kScaleBytes;
+    return reinterpret_cast<const uint8_t*>(&w.scale<E>(corner.z, w.block_row_of(corner.y), block));
   }
 
   /// How far the MX scales of a row start past an aligned word. It repeats every four rows.
-  __device__ int skew(int row) const {
-    return E::kIsMx && w.layout == ScaleLayout::kLinear ? row * static_cast<int>(w.scale_strides.row) & 3 : 0;
-  }
+  __device__ int skew(int row) const { return E::kIsMx ? row * static_cast<int>(scale_row_bytes) & 3 : 0; }
 
-  struct ScaleWord {
-    const void* from;
-    int bytes;
-  };
-
-  /// Lane l copies word l % 2 of row l / 2.
-  __device__ ScaleWord scale_word(AtomIndex at, int lane) const {
+  __device__ void prefetch(StageIndex at, int lane) const {
     const int3 corner = box(at);
-    const int row = corner.y + lane / 2;
-    const int word = lane % 2;
-    const int block = at.chunk * kBlocks + (E::kIsNvfp4 ? 4 * word : 0);
-    const int blocks_left = ceil_div(static_cast<unsigned>(w.shape.cols), unsigned{E::kBlock}) - block;
-    const auto* first =
-        reinterpret_cast<const uint8_t*>(&w.scale<E>(corner.z, E::kIsBlockwise ? w.block_row_of(row) : row, block));
-    int bytes = E::kIsBlockwise ? 4 - 4 * word : blocks_left;
-    if constexpr (E::kIsMx) {
-      bytes = min(blocks_left, kBlocks) + skew(lane / 2) - 4 * word;
-      first += 4 * word - skew(lane / 2);
+    if (cute::elect_one_sync()) cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&map, corner.x, corner.y, corner.z);
+    if (lane < kStripRows && corner.y + lane < w.shape.rows && (scale_row_bytes != 0 || lane == 0)) {
+      prefetch_to_l2(scale_at(at, 0) + lane * scale_row_bytes);
     }
-    if (bytes <= 0 || row >= w.shape.rows) return {w.scales, 0};
-    return {first, min(bytes, 4)};
   }
 
-  __device__ void prefetch(AtomIndex at, int lane) const {
-    if (cute::elect_one_sync()) prefetch_box(map, box(at));
-    prefetch_to_l2(scale_word(at, lane).from);
-  }
-
-  __device__ void fetch(AtomIndex at, uint8_t* slot, FullBarrier& full, int lane) const {
+  __device__ void fetch(StageIndex at, const Ring& ring, int lane) const {
     if (cute::elect_one_sync()) {
-      full.arrive_and_expect_tx(Atom<E>::kCodeBytes);
-      copy_box(map, box(at), slot, full, CacheHint::EVICT_FIRST);
+      ring.full().arrive_and_expect_tx(kStripRows * kRowBytes);
+      copy_box(map, box(at), ring.stage(), ring.full(), CacheHint::EVICT_FIRST);
     }
-    const ScaleWord word = scale_word(at, lane);
-    const uint32_t to = cute::cast_smem_ptr_to_uint(slot + Atom<E>::kCodeBytes + 4 * lane);
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(word.from), "r"(word.bytes) : "memory");
-    cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<const uint64_t*>(&full));
+    const int word = lane % 16 * 4;
+    const int row_bytes = min(blocks * kScaleBytes - at.chunk * kAtomScaleBytes, Warps * kAtomScaleBytes);
+    const int rows = w.shape.rows - at.strip * kStripRows;
+    const uint8_t* first = scale_at(at, word);
+    uint8_t* to = ring.stage() + kStripRows * kRowBytes + word;
+    if (word < Warps * kAtomScaleBytes + (E::kIsMx ? 4 : 0)) {
+#pragma unroll
+      for (int i = 0; i < kStripRows / 2; ++i) {
+        const int row = 2 * i + lane / 16;
+        const int bytes = row < rows ? max(min(row_bytes + skew(row) - word, 4), 0) : 0;
+        const void* from = bytes > 0 ? first + row * scale_row_bytes - skew(row) : w.scales;
+        asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
+                     :
+                     : "r"(cute::cast_smem_ptr_to_uint(to + row * kScalePitch)), "l"(from), "r"(bytes)
+                     : "memory");
+      }
+    }
+    cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<const uint64_t*>(&ring.full()));
   }
 
   __device__ static int first_step(int /*t*/) { return 0; }
 
+  __device__ ShareOffsets locate(int warp, int g, int t) const {
+    const int codes = g * kRowBytes + warp * kAtomRowBytes + t * (kAtomRowBytes / 4);
+    const int in_atom = E::kIsBlockwise ? 0 : t * (kAtomScaleBytes / 4);
+    return {{codes, codes}, kStripRows * kRowBytes + g * kScalePitch + skew(g) + warp * kAtomScaleBytes + in_atom};
+  }
+
   /// `codes[half]` is the top or the bottom row.
-  __device__ Share<E> load(const uint8_t* slot, int g, int t) const {
+  __device__ Share<E> load(const uint8_t* stage, ShareOffsets offsets) const {
     using Bits = typename Atom<E>::ScaleBits;
     Share<E> share;
+    share.scales = {load_as<Bits>(stage + offsets.scales), load_as<Bits>(stage + offsets.scales + 8 * kScalePitch)};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
 #pragma unroll
       for (int i = 0; i < E::kBits / 4; ++i) {
-        share.codes[half][i] = load_as<Words>(slot + (g + 8 * half) * kRowBytes + t * (kRowBytes / 4) + 16 * i);
+        share.codes[half][i] = load_as<Words>(stage + offsets.codes[0] + half * 8 * kRowBytes + 16 * i);
       }
     }
-    const uint8_t* scales = slot + Atom<E>::kCodeBytes + 8 * g + (E::kIsBlockwise ? 0 : t * sizeof(Bits) + skew(g));
-    share.scales = {load_as<Bits>(scales), load_as<Bits>(scales + 64)};
     return share;
   }
 
@@ -201,7 +228,7 @@ struct StandardSource {
   __device__ static uint2 activations(const uint32_t (&x)[8], int i) {
     if constexpr (E::kBits == 8) return {x[2 * i], x[2 * i + 1]};
     const int first = i / 2 * 4 + i % 2;
-    return {permute(x[first], x[first + 2], 0x5410), permute(x[first], x[first + 2], 0x7632)};
+    return {pick_bytes(x[first], x[first + 2], 0x5410), pick_bytes(x[first], x[first + 2], 0x7632)};
   }
 
   template <class Test>
@@ -221,7 +248,7 @@ struct StandardSource {
   }
 
   __device__ bool is_broken(int /*batch*/, int /*n*/) const { return false; }
-  __device__ void prefetch_column(int /*batch*/, int /*n*/) const {}
+  __device__ void prefetch_states(int /*batch*/, int /*first*/, int /*count*/, int /*lane*/) const {}
 
   __device__ static uint2 nonzero(const Share<E>& share) { return any_in_rows(share, E::nonzero_codes); }
 };

@@ -5,27 +5,24 @@
 // warp loads atoms and one loads x, each into a ring of its own, so that weights can run further ahead and can start
 // before the previous kernel has ended.
 //
-// A persistent block takes tiles in turn. Otherwise a cluster takes one tile and its blocks split K. Each stages its
-// sums in its own shared memory, and then finishes some of the tokens by adding all the stagings in order.
+// Usually a block takes tiles in turn. After each tile's x, the x ring lends each group one stage for its output, and
+// the loader stores that stage when it comes round to it again. So the stores run under the next tile's multiplying.
+// Otherwise a cluster takes one tile, its blocks split K, and they finish through an `Exchange`.
 //
-// Shared memory: `WgmmaHeader` | x ring | w ring | staging, [group][token][68] floats. With one tile a block, the
-// staging lies over the rings.
+// Shared memory: `WgmmaHeader` | x ring | w ring.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
 
-#include <cute/arch/cluster_sm90.hpp>
-
-#include "cuda/epilogue.cuh"
 #include "cuda/kernels.h"
-#include "cuda/scheduler.cuh"
-#include "cuda/sm90/wgmma_loops.cuh"
+#include "cuda/sm90/wgmma_finish.cuh"
 
 namespace blockscale::gpu {
 
 struct WgmmaParams {
   CUtensorMap x_map;
   CUtensorMap w_map;
+  CUtensorMap out_map;
   Output output;
   Scheduler scheduler;
   WgmmaLaunch launch;
@@ -39,16 +36,23 @@ struct WgmmaParams {
   bool reads_early;
   bool is_exact;
   int trigger;
-  int prefetch;
-  int stagger;
+  int turn;
+  unsigned long long* trace;
 };
 
 struct WgmmaHeader {
   RingBarriers x;
   RingBarriers w;
+  FullBarrier arrived[kMaxGroups * 4];
   Column columns[kMaxGroups * kGroupRows];
+  int3 output_boxes[kMaxStages];  ///< where each lent stage goes
+  volatile int previous_has_ended;
 };
 static_assert(sizeof(WgmmaHeader) <= kWgmmaHeaderBytes && kWgmmaHeaderBytes % 1024 == 0);
+
+/// A box is at most 256 elements of 8 bytes wide, so an FP8 atom is two rows of one.
+template <class E>
+constexpr int kAtomParts = E::kBits / 4;
 
 template <class Config>
 class WgmmaBlock {
@@ -59,291 +63,239 @@ class WgmmaBlock {
       : params_(params),
         launch_(params.launch),
         header_(*reinterpret_cast<WgmmaHeader*>(shared)),
-        x_ring_(shared + kWgmmaHeaderBytes),
-        w_ring_(x_ring_ + launch_.x_stages * Config::kXStageBytes),
-        rank_(cute::block_rank_in_cluster()),
-        first_chunk_(params.x_chunks * rank_ / params.split),
-        chunks_(params.x_chunks * (rank_ + 1) / params.split - first_chunk_) {}
-
-  __device__ void initialize() const {
-    if (threadIdx.x < 2 * kMaxStages) {
-      RingBarriers& ring = threadIdx.x < kMaxStages ? header_.x : header_.w;
-      ring.full[threadIdx.x % kMaxStages].init(1);
-      ring.empty[threadIdx.x % kMaxStages].init(params_.groups * 4);
-      cutlass::arch::fence_barrier_init();
-    }
-    __syncthreads();
+        x_{header_.x, shared + kWgmmaHeaderBytes, Config::kXStageBytes, launch_.x_stages},
+        w_{header_.w, x_.data + x_.stages * x_.stage_bytes, launch_.w_stage_bytes, launch_.w_stages} {
+    const unsigned rank = cute::block_rank_in_cluster();
+    first_chunk_ = params.x_chunks * rank / params.split;
+    chunks_ = params.x_chunks * (rank + 1) / params.split - first_chunk_;
   }
 
-  /// Run by a warp, whose first lane does the copying. It also brings to L2 what each tile's epilogue will need.
-  __device__ void load_weights(int lane) const {
+  __device__ void initialize(int warp) {
+    trace(params_.trace, 0, threadIdx.x == 0);
+    const int loader = warp - params_.groups * 4;
+    if (loader == 0) cute::prefetch_tma_descriptor(&params_.w_map);
+    if (loader == 1) cute::prefetch_tma_descriptor(&params_.x_map);
+    if (loader < 0 && !launch_.stores_boxes && cute::elect_one_sync()) {
+      header_.arrived[warp].init(1);
+      cutlass::arch::fence_barrier_init();
+    }
+    header_.w.initialize(warp, 0, w_.stages, 1, params_.groups * 4);
+    header_.x.initialize(warp, 2, x_.stages, 1, params_.groups * 4);
+    if (threadIdx.x == 0) header_.previous_has_ended = 0;
+    __syncthreads();
+    trace(params_.trace, 1, threadIdx.x == 0);
+  }
+
+  /// Run by a warp. It also brings to L2 what the multiplying warps read of each tile's columns.
+  __device__ void load_weights(int lane) {
     if (params_.trigger == 2) cudaTriggerProgrammaticLaunchCompletion();
     if (!params_.reads_early) cudaGridDependencySynchronize();
     const CacheHint hint = launch_.token_tiles == 1 ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
-    RingPosition position;
-    bool first = true;
+    const unsigned tiles = ceil_div(params_.scheduler.tiles - cute::cluster_id_in_grid().x, cute::cluster_grid_dims().x);
+    Pacer pacer(launch_.pacing, tiles * chunks_, params_.trigger == 0 ? 1 : params_.trigger == 1 ? 0 : 2);
+    pacer.flag_ = &header_.previous_has_ended;
     for_each_tile([&](Tile tile) {
-      for (int col = lane * 8;
-           col < params_.groups * kGroupRows && tile.first_col + col < params_.output.out.shape.cols; col += 32 * 8) {
-        Column::prefetch(params_.output, tile.batch, tile.first_col + col);
-        if (!E::kIsNvfp4) prefetch_to_l2(params_.row_states + int64_t{first_strip(tile)} * kStripRows + col);
-      }
       int chunk = first_chunk_ % params_.layout.chunks;
-      if (cute::elect_one_sync())
-        for (int i = 0; i < chunks_; ++i) {
-          if (first && i == launch_.w_stages) {
-            for (int j = 0; j < params_.prefetch && i + j < chunks_; ++j)
-              prefetch_box(params_.w_map, AtomBoxes<E>::at(first_strip(tile), chunk + j));
-            first = false;
-          }
-          FullBarrier& full = claim(header_.w, position, launch_.w_stage_bytes);
-          copy_box(params_.w_map, AtomBoxes<E>::at(first_strip(tile), chunk),
-                   w_ring_ + position.stage * launch_.w_stage_bytes, full, hint);
-          position.advance(launch_.w_stages);
-          if (++chunk == params_.layout.chunks) chunk = 0;
+      for (int i = 0; i < chunks_; ++i) {
+        pacer.wait_for_turn(w_);
+        if (cute::elect_one_sync()) {
+          w_.full().arrive_and_expect_tx(w_.stage_bytes);
+          copy_box(params_.w_map, {0, chunk * kAtomParts<E>, first_strip(tile)}, w_.stage(), w_.full(), hint);
         }
-      __syncwarp();
+        w_.advance();
+        if (++chunk == params_.layout.chunks) chunk = 0;
+        if (i > 0) continue;
+        Column::prefetch(params_.output, tile.batch, tile.first_col, params_.groups * kGroupRows, lane);
+        if (!E::kIsNvfp4 && lane < params_.groups * 4 && has_strip(tile, lane)) prefetch_to_l2(states_of(tile, lane));
+      }
     });
-    // From here on this block leaves the memory idle, so the next kernel may use it.
+    trace(params_.trace, 2, lane == 0);
     cudaGridDependencySynchronize();
     cudaTriggerProgrammaticLaunchCompletion();
   }
 
   /// Run by one thread.
-  __device__ void load_activations() const {
-    constexpr int kSlabs = Config::kXStageBytes / Config::kSlabBytes;
-    cute::prefetch_tma_descriptor(&params_.x_map);
-    RingPosition position;
+  __device__ void move_activations() {
+    uint32_t lent = 0;  // a bit for each stage
+    const auto start_store = [&] {
+      if ((lent >> x_.position.stage & 1) == 0) return false;
+      const int3 at = header_.output_boxes[x_.position.stage];
+      cute::SM90_TMA_STORE_3D::copy(&params_.out_map, x_.stage(), at.x, at.y, at.z);
+      cute::tma_store_arrive();
+      lent ^= 1U << x_.position.stage;
+      return true;
+    };
+    const auto claim = [&] {
+      x_.wait_until_empty();
+      if (start_store()) cute::tma_store_wait<0>();
+    };
+
     for_each_tile([&](Tile tile) {
       cudaGridDependencySynchronize();
-      if (params_.trigger == 1) cudaTriggerProgrammaticLaunchCompletion();
-      for (int col = first_chunk_ * kAtomCols; col < (first_chunk_ + chunks_) * kAtomCols;) {
-        FullBarrier& full = claim(header_.x, position, Config::kXStageBytes);
+      header_.previous_has_ended = 1;
+      for (int col = first_chunk_ * kAtomCols; col < (first_chunk_ + chunks_) * kAtomCols; x_.advance()) {
+        claim();
+        x_.full().arrive_and_expect_tx(x_.stage_bytes);
 #pragma unroll
-        for (int slab = 0; slab < kSlabs; ++slab, col += Config::kSlabCols) {
-          copy_box(params_.x_map, {col, tile.first_token, params_.x_is_batched ? tile.batch : 0},
-                   x_ring_ + position.stage * Config::kXStageBytes + slab * Config::kSlabBytes, full,
-                   CacheHint::EVICT_NORMAL);
+        for (int slab = 0; slab < Config::kXStageBytes; slab += Config::kSlabBytes, col += Config::kSlabCols) {
+          copy_box(params_.x_map, {col, tile.first_token, params_.x_is_batched ? tile.batch : 0}, x_.stage() + slab,
+                   x_.full(), CacheHint::EVICT_NORMAL);
         }
-        position.advance(launch_.x_stages);
+      }
+      if (!launch_.stores_boxes) return;
+      cute::prefetch_tma_descriptor(&params_.out_map);
+      for (int group = 0; group < params_.groups; ++group, x_.advance()) {
+        claim();
+        header_.output_boxes[x_.position.stage] = {tile.first_col + group * kGroupRows, tile.first_token, tile.batch};
+        lent |= 1U << x_.position.stage;
+        x_.full().arrive();
       }
     });
+    for (; lent != 0; x_.advance()) {
+      x_.wait_until_empty();
+      start_store();
+    }
+    cute::tma_store_wait<0>();
+    trace(params_.trace, 7, launch_.stores_boxes);
   }
 
-  __device__ void multiply(int warp, int lane) const {
-    RingReader w{header_.w, w_ring_ + warp * params_.layout.atom_bytes, launch_.w_stage_bytes, launch_.w_stages};
-    RingReader x{header_.x, x_ring_, Config::kXStageBytes, launch_.x_stages};
-    const int group = warp / 4;
-    const int thread = threadIdx.x % kGroupThreads;
+  __device__ void multiply(int warp) {
+    w_.data += warp * params_.layout.atom_bytes;
+    Column* columns = header_.columns + warp * kStripRows;
     bool first = true;
     for_each_tile([&](Tile tile) {
       cudaGridDependencySynchronize();
-      const RowStates states = load_states(tile, warp);
-      if (thread < kGroupRows) {
-        const int col = group * kGroupRows + thread;
-        header_.columns[col] = Column::load(params_.output, tile.batch, tile.first_col + col);
-      }
-      if (first && params_.stagger > 0) {
-        x.acquire();
-        w.acquire();
-        const long long start = clock64();
-        while (clock64() - start < group * params_.stagger) {
-        }
+      trace(params_.trace, 3, threadIdx.x == 0 && first);
+      const int lane = threadIdx.x % 32;
+      const int n = tile.first_col + warp * kStripRows;
+      const RowStates states = load_states(tile, warp, lane);
+      Column column = Column::load(params_.output, tile.batch, n + lane % kStripRows);
+      if (states.is_broken) column.scale = __uint_as_float(kFloatNan);
+      if (lane < kStripRows) columns[lane] = column;
+      __syncwarp();
+      if (first && params_.trace) {
+        x_.wait_until_full(); w_.wait_until_full();
+        trace(params_.trace, 4, threadIdx.x == 0);
         first = false;
       }
 
       WarpTile<Config> own;
       if (states.is_exact) [[unlikely]] {
-        own.multiply_exactly(w, x, chunks_, params_.layout.scale_bytes, lane);
+        own.multiply_exactly(w_, x_, chunks_, params_.layout.scale_bytes);
       } else {
-        own.multiply(w, x, chunks_, params_.layout.scale_bytes, lane, states.tops);
+        own.multiply(w_, x_, chunks_, params_.layout.scale_bytes, states.tops, params_.turn, warp / 4, params_.groups);
       }
-      if (states.top_is_broken) own.factor.x = __uint_as_float(kFloatNan);
-      if (states.bottom_is_broken) own.factor.y = __uint_as_float(kFloatNan);
+      trace(params_.trace, 5, threadIdx.x == 0);
 
-      const QuadWriter writer(params_.output, tile.batch, tile.first_col + group * kGroupRows + thread % 16 * 4,
-                              header_.columns + group * kGroupRows + thread % 16 * 4);
-      if (launch_.is_persistent) {
-        finish_in_pieces(own, tile, warp, writer);
+      if (launch_.stores_boxes) {
+        finish_in_slab(own, columns, warp);
       } else {
-        finish_whole(own, tile, warp, writer);
+        const int tokens = static_cast<int>(params_.output.out.shape.rows) - tile.first_token;
+        const Exchange<Config> exchange(x_.data, header_.arrived[warp], warp, params_.split, tokens);
+        exchange.send(own);
+        trace(params_.trace, 6, threadIdx.x == 0);
+        exchange.finish(params_.output, tile, n, columns);
+        trace(params_.trace, 7, threadIdx.x == 0);
       }
     });
   }
 
  private:
-  static constexpr int kPiece = Config::kPieceTokens;
-
   struct RowStates {
-    uint32_t tops;
-    bool is_exact;  ///< the same in the whole warpgroup
-    bool top_is_broken;
-    bool bottom_is_broken;
+    uint32_t tops;   ///< of rows g and g + 8
+    bool is_exact;   ///< the same in the whole warpgroup
+    bool is_broken;  ///< of row lane % 16
   };
 
   template <class Function>
   __device__ void for_each_tile(Function function) const {
     const Scheduler& scheduler = params_.scheduler;
+#pragma unroll 1
     for (unsigned index = cute::cluster_id_in_grid().x; index < scheduler.tiles; index += cute::cluster_grid_dims().x) {
       function(scheduler.tile(index));
     }
   }
 
-  __device__ int first_strip(Tile tile) const {
-    return tile.batch * params_.batch_strips + tile.first_col / kStripRows;
+  __device__ int first_strip(Tile tile) const { return tile.batch * params_.batch_strips + tile.first_col / kStripRows; }
+  __device__ bool has_strip(Tile tile, int strip) const { return tile.first_col / kStripRows + strip < params_.layout.strips; }
+  __device__ const uint8_t* states_of(Tile tile, int strip) const {
+    return params_.row_states + int64_t{first_strip(tile) + strip} * kStripRows;
   }
 
-  __device__ static FullBarrier& claim(RingBarriers& ring, RingPosition position, int bytes) {
-    ring.empty[position.stage].wait(position.phase ^ 1);
-    ring.full[position.stage].arrive_and_expect_tx(bytes);
-    return ring.full[position.stage];
-  }
-
-  /// Each lane reads two of the warpgroup's 64 rows: rows g and g + 8 of strip t.
-  __device__ RowStates load_states(Tile tile, int warp) const {
+  /// The first 16 lanes read the warp's own strip. Between them the lanes read all four of the warpgroup's.
+  __device__ RowStates load_states(Tile tile, int warp, int lane) const {
     using Range = typename Config::Decode::Range;
-    if constexpr (E::kIsNvfp4) return {both_halves(Range::kTop), params_.is_exact, false, false};
-    const int lane = threadIdx.x % 32;
-    const int strip = warp / 4 * 4 + lane % 4;
-    uint32_t top = 127;
-    uint32_t bottom = 127;
-    if (tile.first_col / kStripRows + strip < params_.layout.strips) {
-      const uint8_t* states = params_.row_states + int64_t{first_strip(tile) + strip} * kStripRows + lane / 4;
-      top = states[0];
-      bottom = states[8];
-    }
+    if constexpr (E::kIsNvfp4) return {both_halves(Range::kTop), params_.is_exact, false};
+    const auto read = [&](int strip) -> uint32_t {
+      return has_strip(tile, strip) ? states_of(tile, strip)[lane % kStripRows] : 127;
+    };
     const auto is_wide = [](uint32_t state) {
       return state == kTooWideForBoth || (Range::kPerRow && state == kTooWideForFp16);
     };
-    const bool is_exact = __any_sync(~0U, is_wide(top) || is_wide(bottom)) || params_.is_exact;
-    const uint32_t own = __shfl_sync(~0U, top | bottom << 16, warp % 4, 4);
-    return {Range::kPerRow ? own : both_halves(Range::kTop), is_exact, (own & 0xFFFF) == kNonFinite,
-            own >> 16 == kNonFinite};
+    const uint32_t own = read(warp ^ lane / kStripRows);
+    const uint32_t other = read(warp ^ lane / kStripRows ^ 2);
+    const bool is_exact = __any_sync(~0U, is_wide(own) || is_wide(other)) || params_.is_exact;
+    if constexpr (!Range::kPerRow) return {both_halves(Range::kTop), is_exact, own == kNonFinite};
+    return {__shfl_sync(~0U, own, lane / 4) | __shfl_sync(~0U, own, lane / 4 + 8) << 16, is_exact, own == kNonFinite};
   }
 
-  /// Writes piece `Piece` of a warp's sums, as the first tokens of `staging`.
-  template <int Piece>
-  __device__ static void stage(const WarpTile<Config>& own, int warp, float* staging) {
-    const int lane = threadIdx.x % 32;
-    float* to = staging + lane % 4 * 2 * kStagingPitch + warp % 4 * kStripRows + lane / 4;
-#pragma unroll
-    for (int i = 0; i < kPiece / 2; ++i) {
-      to[(i / 4 * 8 + i % 2) * kStagingPitch + i / 2 % 2 * 8] =
-          own.sums[Piece * kPiece / 2 + i] * (i / 2 % 2 == 0 ? own.factor.x : own.factor.y);
+  /// Only the group that a stage is lent to waits for it and gives it back, so each of its warps arrives for all.
+  __device__ void finish_in_slab(const WarpTile<Config>& own, const Column* columns, int warp) {
+    for (int group = 0; group < warp / 4; ++group) x_.advance();
+    x_.wait_until_full();
+    if (params_.output.out.dtype == DType::kBFloat16) {
+      write_slab<BFloat16>(own, columns, warp, x_.stage());
+    } else {
+      write_slab<Float16>(own, columns, warp, x_.stage());
     }
-  }
-
-  template <class Function>
-  __device__ static void for_each_piece(Function function) {
-    [&]<int... Piece>(std::integer_sequence<int, Piece...>) {
-      (function(std::integral_constant<int, Piece>()), ...);
-    }(std::make_integer_sequence<int, Config::kTokens / kPiece>());
-  }
-
-  __device__ int end_token(Tile tile) const {
-    return min(tile.first_token + Config::kTokens, static_cast<int>(params_.output.out.shape.rows));
-  }
-
-  __device__ void finish_in_pieces(const WarpTile<Config>& own, Tile tile, int warp, const QuadWriter& writer) const {
-    const int thread = threadIdx.x % kGroupThreads;
-    auto* staging = reinterpret_cast<float*>(w_ring_ + launch_.w_stages * launch_.w_stage_bytes) +
-                    warp / 4 * kPiece * kStagingPitch;
-    const float* from = staging + thread / 16 * kStagingPitch + thread % 16 * 4;
-    const auto sync_group = [&] { cutlass::arch::NamedBarrier::sync(kGroupThreads, warp / 4); };
-    const int end = end_token(tile);
-#pragma unroll 1
-    for (int piece = 0, token = tile.first_token; token < end; ++piece, token += kPiece) {
-      for_each_piece([&](auto index) {
-        if (index == piece) stage<index>(own, warp, staging);
-      });
-      sync_group();
-      writer.write<kPiece / 8>(token + thread / 16, 8, end,
-                               [&](int i) { return *reinterpret_cast<const float4*>(from + i * 8 * kStagingPitch); });
-      sync_group();
-    }
-  }
-
-  __device__ void finish_whole(const WarpTile<Config>& own, Tile tile, int warp, const QuadWriter& writer) const {
-    const int thread = threadIdx.x % kGroupThreads;
-    const int split = params_.split;
-    auto* staging = reinterpret_cast<float*>(x_ring_) + warp / 4 * Config::kTokens * kStagingPitch;
-    cutlass::arch::NamedBarrier::sync(params_.groups * kGroupThreads, kMaxGroups);
-    for_each_piece([&](auto index) { stage<index>(own, warp, staging + index * kPiece * kStagingPitch); });
-
-    const int end = end_token(tile);
-    const float* from = staging + thread % 16 * 4;
-    if (split == 1) {
-      cutlass::arch::NamedBarrier::sync(kGroupThreads, warp / 4);
-      for (int token = thread / 16; tile.first_token + token < end; token += kPiece) {
-        writer.write<kPiece / 8>(tile.first_token + token, 8, end, [&](int i) {
-          return *reinterpret_cast<const float4*>(from + (token + i * 8) * kStagingPitch);
-        });
-      }
-      return;
-    }
-
-    cute::cluster_sync();
-    for (int token = thread / 16 * split + rank_; tile.first_token + token < end; token += 8 * split) {
-      float4 parts[kMaxSplit];
-#pragma unroll
-      for (int rank = 0; rank < kMaxSplit; ++rank) {
-        const void* part = __cluster_map_shared_rank(from + token * kStagingPitch, rank);
-        parts[rank] = rank < split ? *static_cast<const float4*>(part) : float4{};
-      }
-      float4 sum = parts[0];
-#pragma unroll
-      for (int rank = 1; rank < kMaxSplit; ++rank) {
-        sum = {sum.x + parts[rank].x, sum.y + parts[rank].y, sum.z + parts[rank].z, sum.w + parts[rank].w};
-      }
-      writer.write<1>(tile.first_token + token, 1, end, [&](int) { return sum; });
-    }
-    // The others may still be reading this block's shared memory.
-    cute::cluster_arrive_relaxed();
-    cute::cluster_wait();
+    if (threadIdx.x % 32 < params_.groups) header_.x.empty[x_.position.stage].arrive();
+    for (int group = warp / 4; group < params_.groups; ++group) x_.advance();
   }
 
   const WgmmaParams& params_;
   const WgmmaLaunch& launch_;
   WgmmaHeader& header_;
-  uint8_t* x_ring_;
-  uint8_t* w_ring_;
-  int rank_;
+  Ring x_;
+  Ring w_;
   int first_chunk_;
   int chunks_;
 };
 
 template <class Config>
 __global__ __launch_bounds__(Config::kMaxThreads, 1) void wgmma_kernel(const __grid_constant__ WgmmaParams params) {
-  const Whereabouts self = Whereabouts::find();
-  const WgmmaBlock<Config> block(params, self.shared);
-  block.initialize();
-  const int loader = self.warp - params.groups * 4;
+  const int warp = uniform(threadIdx.x / 32);
+  WgmmaBlock<Config> block(params, dynamic_shared());
+  block.initialize(warp);
+  const int loader = warp - params.groups * 4;
   if (loader >= 0) {
     if constexpr (!Config::kIsLight) cutlass::arch::warpgroup_reg_dealloc<Config::kLoaderRegisters>();
-    if (loader == 0) block.load_weights(self.lane);
-    if (loader == 1 && cute::elect_one_sync()) block.load_activations();
+    if (loader == 0) block.load_weights(threadIdx.x % 32);
+    if (loader == 1 && cute::elect_one_sync()) block.move_activations();
   } else {
     if constexpr (!Config::kIsLight) cutlass::arch::warpgroup_reg_alloc<Config::kMathRegisters>();
-    block.multiply(self.warp, self.lane);
+    block.multiply(warp);
   }
 }
 
 template <class Config>
 void launch_wgmma(const Multiplication& job, Stream stream) {
+  constexpr int kParts = kAtomParts<typename Config::E>;
   const auto& w = std::get<PreparedMatrix>(job.w);
-  const Matrix& x = job.x;
   const Algorithm& algorithm = job.algorithm;
   const WgmmaLaunch shape = wgmma_launch(job.work, algorithm, *job.gpu);
+  const auto slabs_of = [](const Matrix& matrix) {
+    const auto [batch, rows, cols] = matrix.shape;
+    return encode({matrix.data, 2, {cols, rows, batch}, {matrix.strides.row * 2, matrix.strides.batch * 2},
+                   {Config::kSlabCols, Config::kTokens, 1}, true});
+  };
+  const int part_bytes = w.layout.atom_bytes / kParts;
   // A token is about four times the bytes of a row of w, so this band makes a wave of tiles about square in bytes.
-  const int band = ceil_div(shape.token_tiles, ceil_div(job.work.m, algorithm.knob[1] ? algorithm.knob[1] : 1280));
+  const int band = ceil_div(shape.token_tiles, ceil_div(job.work.m, 1280));
   const WgmmaParams params{
-      .x_map = encode({x.data,
-                       2,
-                       {x.shape.cols, x.shape.rows, x.shape.batch},
-                       {x.strides.row * 2, x.strides.batch * 2},
-                       {Config::kSlabCols, Config::kTokens, 1},
-                       true}),
-      .w_map = AtomBoxes<typename Config::E>::map(w, algorithm.groups * kGroupRows / kStripRows),
+      .x_map = slabs_of(job.x),
+      .w_map = encode({w.atoms, 8, {part_bytes / 8, w.layout.chunks * kParts, w.shape.batch * w.layout.strips},
+                       {part_bytes, w.layout.strip_bytes()}, {part_bytes / 8, kParts, algorithm.groups * 4}}),
+      .out_map = shape.stores_boxes ? slabs_of(job.output.out) : CUtensorMap{},
       .output = job.output,
       .scheduler = {static_cast<unsigned>(shape.tiles), static_cast<unsigned>(shape.token_tiles),
                     static_cast<unsigned>(shape.col_tiles), static_cast<unsigned>(band), Config::kTokens,
@@ -355,12 +307,12 @@ void launch_wgmma(const Multiplication& job, Stream stream) {
       .groups = algorithm.groups,
       .split = algorithm.split,
       .x_chunks = w.layout.chunks * job.work.terms,
-      .x_is_batched = x.shape.batch > 1,
+      .x_is_batched = job.x.shape.batch > 1,
       .reads_early = job.work.is_prepared,
-      .is_exact = algorithm.knob[0] == 9,
+      .is_exact = algorithm.is_exact,
       .trigger = algorithm.knob[0],
-      .prefetch = algorithm.knob[3],
-      .stagger = algorithm.knob[2],
+      .turn = algorithm.knob[3] > 1 && algorithm.groups > 1 ? algorithm.knob[3] : 0,
+      .trace = algorithm.trace,
   };
   const dim3 threads(algorithm.groups * kGroupThreads + Config::kLoaderThreads);
   launch<wgmma_kernel<Config>>({dim3(shape.blocks), threads, shape.shared_bytes, algorithm.split}, params, stream);

@@ -21,7 +21,6 @@ struct WgmmaConfig {
   static constexpr bool kIsLight = kShape.is_light();
   static constexpr int kLoaderThreads = kShape.loader_threads();
   static constexpr int kMaxThreads = kShape.max_groups() * kGroupThreads + kLoaderThreads;
-  static constexpr int kPieceTokens = kShape.piece_tokens();
 
   /// What the loading warpgroup gives up, the others share.
   static constexpr int kLoaderRegisters = kShape.max_groups() == 2 ? 40 : 32;
@@ -33,43 +32,12 @@ struct WgmmaConfig {
   static constexpr int kXStageSteps = kShape.x_stage_cols() / kStepCols;
 
   /// Steps decoded and issued together. Two such batches of 4 registers a step are alive at a time.
-  static constexpr int kBatchSteps = Tokens <= 64 || Tokens > 192 ? 4 : 2;
+  static constexpr int kBatchSteps = Tokens <= 32 || Tokens > 192 ? 4 : 2;
 
   using Operand = std::conditional_t<Decode::kIsBf16, cute::bfloat16_t, cute::half_t>;
   using Mma = decltype(cute::SM90::GMMA::rs_op_selector<Operand, Operand, float,
                                                         cute::Shape<cute::_64, cute::Int<Tokens>, cute::_16>>());
   static_assert(sizeof(typename Mma::CRegisters) == kSums * sizeof(float));
-};
-
-/// A ring's barriers. The loader completes `full`; one lane of each multiplying warp arrives on `empty`.
-struct RingBarriers {
-  FullBarrier full[kMaxStages];
-  EmptyBarrier empty[kMaxStages];
-};
-
-/// A multiplying warp's end of a ring.
-struct RingReader {
-  RingBarriers& barriers;
-  const uint8_t* data;
-  int stage_bytes;
-  int stages;
-  RingPosition position{};
-
-  __device__ const uint8_t* acquire() const {
-    barriers.full[position.stage].wait(position.phase);
-    return data + position.stage * stage_bytes;
-  }
-
-  /// Moves on, and returns the stage to release once it has been read.
-  __device__ int advance() {
-    const int stage = position.stage;
-    position.advance(stages);
-    return stage;
-  }
-
-  __device__ void release(int stage) const {
-    if (cute::elect_one_sync()) barriers.empty[stage].arrive();
-  }
 };
 
 template <class Config>
@@ -87,41 +55,65 @@ class WarpTile {
   ///
   /// While the tensor cores run one batch of steps, the warp decodes the next. An fp32 scale leaves a significand
   /// that no 16-bit weight can hold, so the sums are kept in units of the current one, and converted at each chunk.
-  __device__ void multiply(RingReader& w, RingReader& x, int chunks, int scale_bytes, int lane, uint32_t tops) {
+  __device__ void multiply(Ring& w, Ring& x, int chunks, int scale_bytes, uint32_t tops, int turn, int group, int groups) {
     constexpr int kBatch = Config::kBatchSteps;
+    constexpr int kCells = Atom<E>::kCellsPerStep;
+    // ldmatrix takes the address of one cell from each lane. The pattern of a load repeats every four steps.
+    const int lane = threadIdx.x % 32;
+    const int scale_offset = pinned(Atom<E>::scale_offset(lane / 4, lane % 4, scale_bytes));
+    int cell_offsets[kCells];
+#pragma unroll
+    for (int i = 0; i < kCells; ++i) {
+      cell_offsets[i] = pinned(Atom<E>::cell_offset(2 * i + lane / 8 / kCells, lane / 8 % kCells, lane % 8));
+    }
+    const auto load_words = [&](int step) {
+      return load_matrices(w.stage() + cell_offsets[step % 4 / kStepsPerLoad] + Atom<E>::cell_offset(step & 4, 0, 0));
+    };
+
+    // Each load is made one load's worth of steps before it is decoded.
+    w.wait_until_full();
+    RawScales next_scales = prepared_scales<E>(w.stage() + scale_offset, scale_bytes);
+    Multipliers next_multipliers = multipliers_of(next_scales, tops);
+    Words next_words = load_words(0);
     int x_in_use = -1;
     for (int chunk = 0; chunk < chunks; ++chunk) {
-      const uint8_t* atom = w.acquire();
-      const RawScales scales = prepared_scales<E>(atom, scale_bytes, lane / 4, lane % 4);
-      uint32_t multipliers[2];
-      if constexpr (E::kIsNvfp4) {
-        multipliers[0] = Decode::nvfp4_multipliers(scales, 0);
-        multipliers[1] = Decode::nvfp4_multipliers(scales, 1);
-      } else {
-        multipliers[0] = multipliers[1] = Decode::exponent_multipliers(scales, tops);
-      }
-
-      uint32_t words[4];
-      uint32_t multiplier = multipliers[0];
+      const RawScales scales = next_scales;
+      const Multipliers multipliers = next_multipliers;
+      uint32_t multiplier = multipliers.of_step[0];
+      Words words;
       uint32_t x_address = 0;
 #pragma unroll
       for (int first = 0; first < kAtomSteps; first += kBatch) {
+        const bool starts_stage = first % Config::kXStageSteps == 0;
         Fragment a[kBatch];
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
           const int step = first + i;
-          if (step % kStepsPerLoad == 0) load_words(atom, step, lane, words);
-          if (E::kIsNvfp4 || (E::kIsMx && step % 2 == 0))
-            multiplier = __shfl_sync(~0U, multipliers[step % 2], step / 2, 4);
+          if (step % kStepsPerLoad == 0) {
+            words = next_words;
+            if (step + kStepsPerLoad == kAtomSteps) {
+              w.release(w.advance());
+              // After the last chunk this reads a stage that it does not own, and the values go unused.
+              if (chunk + 1 < chunks) w.wait_until_full();
+              next_scales = prepared_scales<E>(w.stage() + scale_offset, scale_bytes);
+              next_multipliers = multipliers_of(next_scales, tops);
+            }
+            next_words = load_words((step + kStepsPerLoad) % kAtomSteps);
+          }
+          if (E::kIsNvfp4 || (E::kIsMx && step % 2 == 0)) {
+            multiplier = __shfl_sync(~0U, multipliers.of_step[step % 2], step / 2, 4);
+          }
           a[i] = Decode::scaled(fragment(words, step % kStepsPerLoad), multiplier);
-#pragma unroll
-          for (uint32_t& reg : a[i].reg) cute::warpgroup_fence_operand(reg);
         }
-        if (first + kBatch == kAtomSteps) w.release(w.advance());
+        if (starts_stage) {
+          x.wait_until_full();
+          x_address = cute::cast_smem_ptr_to_uint(x.stage());
+        }
+#pragma unroll
+        for (int i = 0; i < kBatch * 4; ++i) cute::warpgroup_fence_operand(a[i / 4].reg[i % 4]);
         if (E::kIsBlockwise && first == 0) rescale(scales);
 
-        const bool starts_stage = first % Config::kXStageSteps == 0;
-        if (starts_stage) x_address = cute::cast_smem_ptr_to_uint(x.acquire());
+        if (E::kIsBlockwise && turn && first == 0 && (group > 0 || chunk > 0)) cutlass::arch::NamedBarrier::sync(256, group);
         cute::warpgroup_arrive();
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
@@ -129,6 +121,7 @@ class WarpTile {
                 std::make_index_sequence<Config::kSums>());
         }
         cute::warpgroup_commit_batch();
+        if (E::kIsBlockwise && turn == first + kBatch && (group + 1 < groups || chunk + 1 < chunks)) cutlass::arch::NamedBarrier::arrive(256, group + 1 < groups ? group + 1 : 0);
         cute::warpgroup_wait<1>();
         if (starts_stage) {
           if (first > 0 || chunk > 0) x.release(x_in_use);
@@ -144,19 +137,21 @@ class WarpTile {
 
   /// For scales of any span and K of any length: multiplies the bare codes of each 32 columns with mma.sync, and
   /// scales and adds their sums in fp32.
-  __device__ void multiply_exactly(RingReader& w, RingReader& x, int chunks, int scale_bytes, int lane) {
+  __device__ void multiply_exactly(Ring& w, Ring& x, int chunks, int scale_bytes) {
+    const int lane = threadIdx.x % 32;
     for (int chunk = 0; chunk < chunks; ++chunk) {
-      const uint8_t* atom = w.acquire();
+      w.wait_until_full();
+      const uint8_t* atom = w.stage();
 #pragma unroll 1
       for (int step = 0; step < kAtomSteps; step += 2) {
-        const RawScales scales = prepared_scales<E>(atom, scale_bytes, lane / 4, step / 2);
+        const RawScales scales = prepared_scales<E>(atom + Atom<E>::scale_offset(lane / 4, step / 2, scale_bytes), scale_bytes);
         Fragment a[2];
 #pragma unroll
         for (int s = 0; s < 2; ++s) {
-          uint32_t words[4] = {};
+          Words words{};
 #pragma unroll
           for (int half = 0; half < Atom<E>::kCellsPerStep; ++half) {
-            words[half] = load_as<uint32_t>(atom + Atom<E>::cell_offset(step + s, half, lane / 4) + 4 * (lane % 4));
+            words.word[half] = load_as<uint32_t>(atom + Atom<E>::cell_offset(step + s, half, lane / 4) + 4 * (lane % 4));
           }
           a[s] = Decode::scaled(fragment(words, 0), E::kIsNvfp4 ? Decode::nvfp4_multipliers(scales, s) : Decode::kUnit);
         }
@@ -165,15 +160,15 @@ class WarpTile {
         };
         const float scale[2] = {scale_of(scales.top), scale_of(scales.bottom)};
 
-        const uint8_t* slab = x.acquire() + step % Config::kXStageSteps / 4 * Config::kSlabBytes;
+        x.wait_until_full();
+        const uint8_t* slab = x.stage() + step % Config::kXStageSteps / 4 * Config::kSlabBytes;
         const uint8_t* cell = slab + lane % 8 * 128 + ((step % 4 * 2 + lane / 8) ^ lane % 8) * 16;
 #pragma unroll
         for (int i = 0; i < Config::kTokens / 8; ++i) {
-          uint32_t b[4];
-          load_matrices(cell + i * 1024, b);
+          const Words b = load_matrices(cell + i * 1024);
           float block[4] = {};
-          Decode::mma(block, a[0], b[0], b[1]);
-          Decode::mma(block, a[1], b[2], b[3]);
+          Decode::mma(block, a[0], b.word[0], b.word[1]);
+          Decode::mma(block, a[1], b.word[2], b.word[3]);
 #pragma unroll
           for (int c = 0; c < 4; ++c) sums[4 * i + c] = fmaf(block[c], scale[c / 2], sums[4 * i + c]);
         }
@@ -186,21 +181,31 @@ class WarpTile {
  private:
   static constexpr int kStepsPerLoad = 4 / Atom<E>::kCellsPerStep;
 
-  __device__ static void load_matrices(const uint8_t* row, uint32_t (&words)[4]) {
-    cute::SM75_U32x4_LDSM_N::copy(*reinterpret_cast<const cute::uint128_t*>(row), words[0], words[1], words[2],
-                                  words[3]);
-  }
+  /// For the two steps of the lane's quarter. The other lanes of its row get them by shuffle.
+  struct Multipliers {
+    uint32_t of_step[2];
+  };
 
-  __device__ static void load_words(const uint8_t* atom, int step, int lane, uint32_t (&words)[4]) {
-    constexpr int kCells = Atom<E>::kCellsPerStep;
-    load_matrices(atom + Atom<E>::cell_offset(step + lane / 8 / kCells, lane / 8 % kCells, lane % 8), words);
-  }
-
-  __device__ static Fragment fragment(const uint32_t (&words)[4], int step) {
-    if constexpr (E::kBits == 4) {
-      return Decode::from_fp4(words[step]);
+  __device__ static Multipliers multipliers_of(RawScales scales, uint32_t tops) {
+    if constexpr (E::kIsNvfp4) {
+      return {Decode::nvfp4_multipliers(scales, 0), Decode::nvfp4_multipliers(scales, 1)};
     } else {
-      return Decode::from_fp8(words[2 * step], words[2 * step + 1]);
+      return {Decode::exponent_multipliers(scales, tops), 0};
+    }
+  }
+
+  __device__ static Words load_matrices(const uint8_t* row) {
+    Words words;
+    uint32_t(&w)[4] = words.word;
+    cute::SM75_U32x4_LDSM_N::copy(*reinterpret_cast<const cute::uint128_t*>(row), w[0], w[1], w[2], w[3]);
+    return words;
+  }
+
+  __device__ static Fragment fragment(const Words& words, int step) {
+    if constexpr (E::kBits == 4) {
+      return Decode::from_fp4(words.word[step]);
+    } else {
+      return Decode::from_fp8(words.word[2 * step], words.word[2 * step + 1]);
     }
   }
 

@@ -1,0 +1,121 @@
+// The arithmetic of the streaming kernel: one warp, one atom, mma.sync.
+#pragma once
+
+#include "cuda/sm90/stream_sources.cuh"
+
+namespace blockscale::gpu {
+
+/// A lane's 32 columns of one token in each tile, as the MMAs take them.
+template <class Config>
+struct Tokens {
+  uint2 b[Config::kTiles][2][4][Config::kTerms];
+
+  /// `first` is the lane's first column of token g. Of these columns `cols` are inside x; the rest read as zero.
+  __device__ Tokens(const uint8_t* first, int tokens, int cols, int g, int t) {
+#pragma unroll
+    for (int tile = 0; tile < Config::kTiles; ++tile) {
+#pragma unroll
+      for (int h = 0; h < 2; ++h) {
+        uint32_t words[8];
+#pragma unroll
+        for (int part = 0; part < 2; ++part) {
+          const int col = kStepCols * (h ^ Config::Source::first_step(t)) + 8 * part;
+          const bool inside = 8 * tile + g < tokens && col < cols;
+          const Words eight = inside ? load_as<Words>(first + 8 * tile * Config::kXPitch + 2 * col) : Words{};
+#pragma unroll
+          for (int i = 0; i < 4; ++i) words[4 * part + i] = eight.word[i];
+        }
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          uint2(&terms)[Config::kTerms] = b[tile][h][i];
+          terms[0] = Config::Source::activations(words, i);
+          if constexpr (Config::kTerms == 2) {
+            split(terms[0].x, terms[1].x);
+            split(terms[0].y, terms[1].y);
+          }
+        }
+      }
+    }
+  }
+
+  /// `high` comes as two fp16 values and leaves as their first 8 bits; `low` gets the other 3.
+  __device__ static void split(uint32_t& high, uint32_t& low) {
+    const auto whole = bits_as<__half2>(high);
+    const auto top = bits_as<__half2>(high & 0xFFF8FFF8);
+    const auto to_bf16 = [](__half2 pair) {
+      return pick_bytes(__float_as_uint(__low2float(pair)), __float_as_uint(__high2float(pair)), 0x7632);
+    };
+    high = to_bf16(top);
+    low = to_bf16(__hsub2(whole, top));
+  }
+};
+
+/// Adds the product of an atom and x, with each row times its `factor`, to `totals`.
+template <class Config>
+__device__ __forceinline__ void add_product(const Share<typename Config::E>& share, const Tokens<Config>& x,
+                                            uint2 multipliers, float2 factor, float4 (&totals)[Config::kTiles]) {
+  using Decode = typename Config::Source::Decode;
+  const uint32_t poison = Config::Source::poison(share);
+  float sums[2][Config::kTiles][4] = {};
+#pragma unroll
+  for (int j = 0; j < 8; ++j) {
+    const int h = j % 2;
+    const int i = j / 2;
+    const Fragment a =
+        Decode::scaled(Config::Source::weights(share, h, i), (h == 0 ? multipliers.x : multipliers.y) | poison);
+#pragma unroll
+    for (int tile = 0; tile < Config::kTiles; ++tile) {
+#pragma unroll
+      for (const uint2 b : x.b[tile][h][i]) Decode::mma(sums[Config::kTiles == 1 ? h : 0][tile], a, b.x, b.y);
+    }
+  }
+#pragma unroll
+  for (int tile = 0; tile < Config::kTiles; ++tile) {
+    const auto sum = [&](int c) {
+      return Config::kTiles == 1 ? sums[0][tile][c] + sums[1][tile][c] : sums[0][tile][c];
+    };
+    float4& total = totals[tile];
+    total = {fmaf(sum(0), factor.x, total.x), fmaf(sum(1), factor.x, total.y), fmaf(sum(2), factor.y, total.z),
+             fmaf(sum(3), factor.y, total.w)};
+  }
+}
+
+/// Applies the scales in the way that is exact for them.
+template <class Config>
+__device__ __forceinline__ void add_atom(const Share<typename Config::E>& share, const Tokens<Config>& x, int t,
+                                         float4 (&totals)[Config::kTiles]) {
+  using E = typename Config::E;
+  using Decode = typename Config::Source::Decode;
+  using Range = typename Decode::Range;
+  const RawScales scales = share.scales;
+  const float restore = Decode::restoring_factor(Range::kTop);
+  if constexpr (E::kIsNvfp4) {
+    const int first = Config::Source::first_step(t);
+    const uint2 multipliers{Decode::nvfp4_multipliers(scales, first), Decode::nvfp4_multipliers(scales, first ^ 1)};
+    add_product(share, x, multipliers, {restore, restore}, totals);
+  } else if constexpr (E::kIsBlockwise) {
+    add_product(share, x, {Decode::kUnit, Decode::kUnit}, bits_as<float2>(scales), totals);
+  } else {
+    const auto is_outside = [](uint32_t scale) { return scale - Range::kBottom > Range::kTop - Range::kBottom; };
+    if (__any_sync(~0U, is_outside(scales.top) || is_outside(scales.bottom))) [[unlikely]] {
+      // Zero blocks usually have the least scale, and any finite multiplier suits them.
+      const uint2 nonzero = Config::Source::nonzero(share);
+      const auto matters = [&](uint32_t scale, uint32_t any) {
+        return is_outside(scale) && (any || scale == E8M0::kNan);
+      };
+      if (__any_sync(~0U, matters(scales.top, nonzero.x) || matters(scales.bottom, nonzero.y))) {
+#pragma unroll 1
+        for (int block = 0; block < 4; ++block) {
+          const uint32_t only = block == t ? Decode::kUnit : 0;
+          const auto scale_of = [&](uint32_t own) { return E8M0::decode(__shfl_sync(~0U, own, block, 4)); };
+          add_product(share, x, {only, only}, {scale_of(scales.top), scale_of(scales.bottom)}, totals);
+        }
+        return;
+      }
+    }
+    const uint32_t multipliers = Decode::exponent_multipliers(scales, both_halves(Range::kTop));
+    add_product(share, x, {multipliers, multipliers}, {restore, restore}, totals);
+  }
+}
+
+}  // namespace blockscale::gpu
