@@ -11,7 +11,8 @@ int shared_budget(const Algorithm& algorithm, const Gpu& gpu) {
 Pacing pace(const Algorithm& algorithm, int stage_bytes, int stages) {
   const int in_flight_bytes = (algorithm.knob[1] ? algorithm.knob[1] : 36) * 1024;
   const int lead_bytes = (algorithm.knob[2] ? algorithm.knob[2] : 32) * 1024;
-  return {std::min(std::max((in_flight_bytes + stage_bytes / 2) / stage_bytes, 2), stages), ceil_div(lead_bytes, stage_bytes)};
+  return {std::min(std::max((in_flight_bytes + stage_bytes / 2) / stage_bytes, 2), stages),
+          ceil_div(lead_bytes, stage_bytes)};
 }
 
 }  // namespace
@@ -29,14 +30,17 @@ WgmmaLaunch wgmma_launch(const Workload& work, const Algorithm& algorithm, const
   launch.token_tiles = static_cast<int>(ceil_div(work.m, algorithm.tokens));
   launch.tiles = work.batch * launch.col_tiles * launch.token_tiles;
   launch.stores_boxes = work.can_store_boxes && algorithm.split == 1 && algorithm.knob[3] != 1;
-  launch.blocks = launch.stores_boxes && !algorithm.half_sm ? std::min<int64_t>(launch.tiles, gpu.sms) : launch.tiles * algorithm.split;
+  launch.blocks = launch.stores_boxes && !algorithm.half_sm ? std::min<int64_t>(launch.tiles, gpu.sms)
+                                                            : launch.tiles * algorithm.split;
   launch.w_stage_bytes = algorithm.groups * kGroupRows / kStripRows * work.layout().atom_bytes;
 
   // Deepen whichever ring runs less far ahead. Weights that are read once come from memory and not from L2, so they
   // need twice the lead. The x ring also lends each group a stage for its output, and must have one more than that.
   const int w_lead = launch.token_tiles == 1 ? 2 : 1;
   const int ring_budget = shared_budget(algorithm, gpu) - kWgmmaHeaderBytes;
-  const auto ring_bytes = [&] { return launch.x_stages * shape.x_stage_bytes() + launch.w_stages * launch.w_stage_bytes; };
+  const auto ring_bytes = [&] {
+    return launch.x_stages * shape.x_stage_bytes() + launch.w_stages * launch.w_stage_bytes;
+  };
   const auto grow = [&](int& stages, int stage_bytes) {
     return stages < kMaxStages && ring_bytes() + stage_bytes <= ring_budget && ++stages > 0;
   };
@@ -74,8 +78,9 @@ StreamLaunch stream_launch(const Workload& work, const Algorithm& algorithm, con
   const int x_stage_bytes = tokens * shape.x_pitch();
   launch.x_stages = std::clamp(kXBudget / x_stage_bytes, 1, launch.strips_per_pass > 3 ? 1 + (tokens <= 4) : 4);
 
-  launch.w_stage_bytes = work.is_prepared ? std::min(shape.warps, layout.chunks) * layout.atom_bytes
-                                          : shape.warps * (layout.atom_bytes - layout.scale_bytes) + kStripRows * shape.scale_pitch();
+  launch.w_stage_bytes =
+      work.is_prepared ? std::min(shape.warps, layout.chunks) * layout.atom_bytes
+                       : shape.warps * (layout.atom_bytes - layout.scale_bytes) + kStripRows * shape.scale_pitch();
   launch.shared_bytes = shared_budget(algorithm, gpu);
   const int fixed_bytes = kStreamHeaderBytes + launch.strips_per_pass * sum_bytes + launch.x_stages * x_stage_bytes;
   launch.w_stages = std::min((launch.shared_bytes - fixed_bytes) / launch.w_stage_bytes, kMaxStages);

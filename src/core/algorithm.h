@@ -43,10 +43,10 @@ enum class Kernel : uint8_t { kStream, kWgmma };
 /// Rows of x are called tokens, to tell them from the rows of w, which are the columns of the output.
 struct Algorithm {
   Kernel kernel = Kernel::kStream;
-  int tokens = 0;        ///< in a tile
-  int groups = 0;        ///< warpgroups that multiply; for wgmma each takes 64 rows of w
-  int split = 1;         ///< blocks of a cluster that share a tile along K
-  bool half_sm = false;  ///< leaves room for a second block on the SM, of this call or of the next
+  int tokens = 0;         ///< in a tile
+  int groups = 0;         ///< warpgroups that multiply; for wgmma each takes 64 rows of w
+  int split = 1;          ///< blocks of a cluster that share a tile along K
+  bool half_sm = false;   ///< leaves room for a second block on the SM, of this call or of the next
   bool is_exact = false;  ///< adds up each 32 columns in fp32, for a K too long for the tensor cores' own sums
   int knob[4] = {};
   unsigned long long* trace = nullptr;

@@ -9,6 +9,14 @@ BLOCKSCALE_HD constexpr int size_of(DType dtype) {
   return dtype == DType::kFloat32 ? 4 : dtype == DType::kUInt8 ? 1 : 2;
 }
 
+BLOCKSCALE_HD void store_as(DType dtype, void* to, float value) {
+  if (dtype == DType::kFloat32) {
+    *static_cast<float*>(to) = value;
+  } else {
+    *static_cast<uint16_t*>(to) = dtype == DType::kBFloat16 ? BFloat16::cast(value) : Float16::cast(value);
+  }
+}
+
 struct Shape {
   int64_t batch = 1;
   int64_t rows = 0;
@@ -56,12 +64,7 @@ struct Matrix {
   }
 
   BLOCKSCALE_HD void store(int64_t b, int64_t r, int64_t c, float value) const {
-    void* to = address(b, r, c);
-    if (dtype == DType::kFloat32) {
-      *static_cast<float*>(to) = value;
-    } else {
-      *static_cast<uint16_t*>(to) = dtype == DType::kBFloat16 ? BFloat16::cast(value) : Float16::cast(value);
-    }
+    store_as(dtype, address(b, r, c), value);
   }
 
   BLOCKSCALE_HD bool has_aligned_rows(int bytes) const { return strides.has_aligned_rows(data, size_of(dtype), bytes); }

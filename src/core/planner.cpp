@@ -13,7 +13,8 @@ void add_wgmma(const Workload& work, const Gpu& gpu, int tokens, std::vector<Alg
   const WgmmaShape shape{tokens};
   const int chunks = work.layout().chunks * work.terms;
   // Only the last term of x is large enough to count.
-  const int64_t needed_split = work.k <= longest_sum(work.out_dtype) ? 1 : ceil_div(chunks, longest_sum(work.out_dtype) / kAtomCols);
+  const int64_t needed_split =
+      work.k <= longest_sum(work.out_dtype) ? 1 : ceil_div(chunks, longest_sum(work.out_dtype) / kAtomCols);
   const bool is_exact = needed_split > kMaxSplit;
   const int least_split = is_exact ? 1 : static_cast<int>(needed_split);
   for (int groups = 1; groups <= shape.max_groups(); ++groups) {
@@ -47,7 +48,7 @@ std::vector<Algorithm> candidates(const Workload& work, const Gpu& gpu) {
   std::vector<Algorithm> found;
   if (work.can_stream && work.m <= kStreamTokens.back()) {
     found.push_back({Kernel::kStream, work.m <= 8 ? 8 : 16, 2, 1, true});
-    if (work.m <= 4 && work.is_prepared) found.push_back({Kernel::kStream, 8, 4, 1, true});
+    if (work.m <= 8 && work.is_prepared) found.push_back({Kernel::kStream, 8, 4, 1, true});
   }
   for (const int tokens : kWgmmaTokens) {
     add_wgmma(work, gpu, tokens, found);

@@ -276,13 +276,13 @@ struct Atom {
 
   /// Word i of the result holds 16-bit part i of words 0 and 1, and then that of words 2 and 3.
   BLOCKSCALE_HD static Words zip_halves(const Words& in) {
-    const uint32_t(&w)[4] = in.word;
+    const uint32_t (&w)[4] = in.word;
     return {pick_bytes(w[0], w[2], 0x5410), pick_bytes(w[0], w[2], 0x7632), pick_bytes(w[1], w[3], 0x5410),
             pick_bytes(w[1], w[3], 0x7632)};
   }
 
   BLOCKSCALE_HD static Words transpose_bytes(const Words& in) {
-    const uint32_t(&w)[4] = in.word;
+    const uint32_t (&w)[4] = in.word;
     return zip_halves({pick_bytes(w[0], w[1], 0x5140), pick_bytes(w[0], w[1], 0x7362), pick_bytes(w[2], w[3], 0x5140),
                        pick_bytes(w[2], w[3], 0x7362)});
   }

@@ -34,7 +34,8 @@ class Route {
     const Output& output = problem.output;
     work_.out_dtype = output.out.dtype;
     work_.can_store_boxes = size_of(output.out.dtype) == 2 && output.out.has_aligned_rows(16) && work_.n % 8 == 0 &&
-                            output.row_scale.data == nullptr && output.row_scale.value == 1;
+                            output.out.strides.row <= kMaxExtent && output.row_scale.data == nullptr &&
+                            output.row_scale.value == 1;
     work_.is_prepared = w == nullptr;
     work_.can_stream = work_.terms == 1 && (w == nullptr || gpu::can_stream(*w));
     algorithm_ = algorithm.empty() ? plan(work_, gpu_) : find(algorithm);
@@ -77,18 +78,21 @@ class Route {
     int knob[4] = {};
     unsigned long long* trace = nullptr;
     if (auto at = name.find('@'); at != name.npos) {
-      sscanf(std::string(name.substr(at + 1)).c_str(), "%d,%d,%d,%d,%p", knob, knob + 1, knob + 2, knob + 3, (void**)&trace);
+      sscanf(std::string(name.substr(at + 1)).c_str(), "%d,%d,%d,%d,%p", knob, knob + 1, knob + 2, knob + 3,
+             (void**)&trace);
       name = name.substr(0, at);
     }
     thread_local Workload last_work;
     thread_local std::string last_name;
     thread_local Algorithm last;
     if (last_work == work_ && last_name == name) {
-      std::copy_n(knob, 4, last.knob);last.trace = trace;
+      std::copy_n(knob, 4, last.knob);
+      last.trace = trace;
       return last;
     }
     for (Algorithm algorithm : candidates(work_, gpu_)) {
-      std::copy_n(knob, 4, algorithm.knob);algorithm.trace = trace;
+      std::copy_n(knob, 4, algorithm.knob);
+      algorithm.trace = trace;
       if (algorithm.name() == name) return last_work = work_, last_name = name, last = algorithm;
     }
     Argument{"linear", "algorithm"}.refuse("be one that `algorithms` lists for this call",

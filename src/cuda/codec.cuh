@@ -66,7 +66,9 @@ struct Codec {
 
   /// From words of four FP8 codes. NaN and infinity come out finite.
   __device__ static Fragment from_fp8(uint32_t top, uint32_t bottom) {
-    const auto widen = [](uint32_t word, uint32_t selectors) { return pick_bytes_or_signs(word, selectors) << kShift & kMask; };
+    const auto widen = [](uint32_t word, uint32_t selectors) {
+      return pick_bytes_or_signs(word, selectors) << kShift & kMask;
+    };
     return {widen(top, 0x9180), widen(bottom, 0x9180), widen(top, 0xB3A2), widen(bottom, 0xB3A2)};
   }
 
@@ -82,7 +84,8 @@ struct Codec {
 
   /// For block `s` of an NVFP4 quarter. Zero, subnormal, negative and NaN scales all carry over.
   __device__ static uint32_t nvfp4_multipliers(RawScales scales, int s) {
-    const __half2 halves = __nv_cvt_fp8x2_to_halfraw2(pick_bytes(scales.top, scales.bottom, 0x40 + 0x11 * s), __NV_E4M3);
+    const __half2 halves =
+        __nv_cvt_fp8x2_to_halfraw2(pick_bytes(scales.top, scales.bottom, 0x40 + 0x11 * s), __NV_E4M3);
     const auto lift = bits_as<Pair>(kUnit - both_halves(Range::kHeadroom << T::kMantissa));
     if constexpr (kIsBf16) {
       return bits_as<uint32_t>(__hmul2(__float22bfloat162_rn(__half22float2(halves)), lift));

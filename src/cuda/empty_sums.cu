@@ -10,9 +10,8 @@ struct WriteEmptySums {
   Output output;
 
   __device__ void operator()(Position at) const {
-    for (const int64_t end = at.col + kSegment; at.col < end && is_inside(at, output.out.shape); ++at.col) {
-      const Column column = Column::load(output, at.batch, at.col);
-      with_output_type(output, [&]<class T>(T) { ColumnWriter<T>(output, at.batch, at.col, column).write(at.row, 0); });
+    for (int n = at.col; n < at.col + kSegment; ++n) {
+      ColumnWriter(output, at.batch, n).write(at.row, 0, Column::load(output, at.batch, n));
     }
   }
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/problem.h"
+#include "cuda/warp.cuh"
 
 namespace blockscale::gpu {
 
@@ -33,46 +34,32 @@ struct alignas(8) Column {
   __device__ float apply(float sum) const { return fmaf(sum, scale, bias); }
 };
 
-/// Writes outputs of one column of one matrix, one at a time. `T` is the type of the output.
-template <class T>
+/// Writes outputs of one column of one matrix, one at a time. A whole warp must construct it.
 class ColumnWriter {
  public:
-  __device__ ColumnWriter(const Output& output, int batch, int n, Column column)
-      : first_(static_cast<Bits*>(output.out.data) + output.out.strides.offset(batch, 0, n)),
-        pitch_(output.out.strides.row),
-        row_scale_(output.row_scale.from(batch, 0)),
-        rows_(n < output.out.shape.cols ? static_cast<int>(output.out.shape.rows) : 0),
-        column_(column) {}
+  __device__ ColumnWriter(const Output& output, int batch, int n)
+      : output_(output),
+        first_(pinned_global(output.out.address(batch, 0, n))),
+        pitch_(output.out.strides.row * size_of(output.out.dtype)),
+        batch_(batch),
+        rows_(pinned(n < output.out.shape.cols ? static_cast<int>(output.out.shape.rows) : 0)) {}
 
   /// Does nothing past the edges.
-  __device__ void write(int m, float sum) const {
-    const bool inside = m < rows_;
-    const float row_scale = inside && row_scale_.data != nullptr ? row_scale_.data[m * row_scale_.row_stride] : row_scale_.value;
-    const float value = column_.apply(sum * row_scale);
-    Bits bits;
-    if constexpr (T::kBits == 32) {
-      bits = __float_as_uint(value);
-    } else {
-      bits = T::cast(value);
+  __device__ void write(int m, float sum, Column column) const {
+    if (m >= rows_) return;
+    float row_scale = output_.row_scale.value;
+    if (output_.row_scale.data != nullptr) [[unlikely]] {
+      row_scale = output_.row_scale.at(batch_, m);
     }
-    if (inside) first_[m * pitch_] = bits;
+    store_as(output_.out.dtype, first_ + m * pitch_, column.apply(sum * row_scale));
   }
 
  private:
-  using Bits = std::conditional_t<T::kBits == 32, uint32_t, uint16_t>;
-
-  Bits* first_;
+  const Output& output_;
+  char* first_;
   int64_t pitch_;
-  Factor row_scale_;
+  int batch_;
   int rows_;
-  Column column_;
 };
-
-/// Calls `function` with a value of the output's type, so that its loops do not branch on that.
-template <class Function>
-__device__ __forceinline__ void with_output_type(const Output& output, Function function) {
-  if (output.out.dtype == DType::kBFloat16) return function(BFloat16{});
-  return output.out.dtype == DType::kFloat16 ? function(Float16{}) : function(Float32{});
-}
 
 }  // namespace blockscale::gpu

@@ -1,4 +1,4 @@
-"""The formats again, from ml_dtypes and plain torch, and the numerical contract. None of it calls the library's code."""
+"""The formats again, from ml_dtypes and plain torch, and the numerical contract. They share no code with the library."""
 
 import blockscale as bs
 import ml_dtypes

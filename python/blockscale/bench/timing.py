@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 import torch
 
@@ -21,7 +22,7 @@ def _replay(graph: torch.cuda.CUDAGraph, replays: int) -> list[float]:
         graph.replay()
         event.record()
     events[-1].synchronize()
-    return [1000 * start.elapsed_time(end) for start, end in zip(events, events[1:], strict=False)]
+    return [1000 * start.elapsed_time(end) for start, end in pairwise(events)]
 
 
 def _capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:

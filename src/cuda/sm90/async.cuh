@@ -7,6 +7,7 @@
 #include <cute/arch/copy_sm90_tma.hpp>
 
 #include "cuda/runtime.h"
+#include "cuda/warp.cuh"
 
 namespace blockscale::gpu {
 
@@ -16,7 +17,8 @@ using CacheHint = cute::TMA::CacheHintSm90;
 
 __device__ inline void trace(unsigned long long* t, int slot, bool who) {
   if (t != nullptr && who) {
-    unsigned long long now; unsigned sm;
+    unsigned long long now;
+    unsigned sm;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
     asm volatile("mov.u32 %0, %%smid;" : "=r"(sm));
     t[blockIdx.x * 32 + slot * 2] = now;
@@ -24,13 +26,6 @@ __device__ inline void trace(unsigned long long* t, int slot, bool who) {
     t[blockIdx.x * 32 + 31] = sm;
   }
 }
-
-/// Hides where a lane's value came from, so that the compiler keeps it in a register and does not work it out again,
-/// from the slow special registers, in every turn of a main loop.
-__device__ inline int pinned(int value) { return __shfl_sync(~0U, value, threadIdx.x % 32); }
-
-/// The same for a value that all the lanes share. The compiler then also knows that they do.
-__device__ inline int uniform(int value) { return __shfl_sync(~0U, value, 0); }
 
 __device__ inline uint8_t* dynamic_shared() {
   extern __shared__ __align__(1024) uint8_t bytes[];
@@ -73,6 +68,13 @@ struct Ring {
   int stage_bytes;
   int stages;
   RingPosition position{};
+
+  /// Run by a warp. Keeps the ring's constants in registers.
+  __device__ void pin() {
+    data = static_cast<uint8_t*>(__cvta_shared_to_generic(uniform(cute::cast_smem_ptr_to_uint(data))));
+    stage_bytes = uniform(stage_bytes);
+    stages = uniform(stages);
+  }
 
   __device__ uint8_t* stage() const { return data + position.stage * stage_bytes; }
   __device__ FullBarrier& full() const { return barriers.full[position.stage]; }
@@ -126,11 +128,12 @@ __device__ inline void copy_box(const CUtensorMap& map, int3 at, void* to, FullB
 }
 
 __device__ inline void copy_bytes(const void* from, void* to, int bytes, FullBarrier& full, CacheHint hint) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
-               :
-               : "r"(cute::cast_smem_ptr_to_uint(to)), "l"(from), "r"(bytes), "r"(cute::cast_smem_ptr_to_uint(&full)),
-                 "l"(static_cast<uint64_t>(hint))
-               : "memory");
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+      :
+      : "r"(cute::cast_smem_ptr_to_uint(to)), "l"(from), "r"(bytes), "r"(cute::cast_smem_ptr_to_uint(&full)),
+        "l"(static_cast<uint64_t>(hint))
+      : "memory");
 }
 
 }  // namespace blockscale::gpu

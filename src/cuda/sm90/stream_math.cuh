@@ -10,21 +10,27 @@ template <class Config>
 struct Tokens {
   uint2 b[Config::kTiles][2][4][Config::kTerms];
 
-  /// `first` is the lane's first column of token g. Of these columns `cols` are inside x; the rest read as zero.
-  __device__ Tokens(const uint8_t* first, int tokens, int cols, int g, int t) {
+  /// `offsets` lead to the lane's two steps in each tile. `cols` of the lane's columns are inside x, and if the atom
+  /// is ragged the rest must read as zero.
+  __device__ Tokens(const uint8_t* stage, const int (&offsets)[Config::kTiles][2], bool is_ragged, int cols, int t) {
+    Words parts[Config::kTiles][4];
+#pragma unroll
+    for (int i = 0; i < Config::kTiles * 4; ++i) {
+      parts[i / 4][i % 4] = load_as<Words>(stage + offsets[i / 4][i / 2 % 2] + i % 2 * 16);
+    }
+    if (is_ragged) [[unlikely]] {
+#pragma unroll
+      for (int i = 0; i < Config::kTiles * 4; ++i) {
+        if (kStepCols * (i / 2 % 2 ^ Config::Source::first_step(t)) + i % 2 * 8 >= cols) parts[i / 4][i % 4] = {};
+      }
+    }
 #pragma unroll
     for (int tile = 0; tile < Config::kTiles; ++tile) {
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
         uint32_t words[8];
 #pragma unroll
-        for (int part = 0; part < 2; ++part) {
-          const int col = kStepCols * (h ^ Config::Source::first_step(t)) + 8 * part;
-          const bool inside = 8 * tile + g < tokens && col < cols;
-          const Words eight = inside ? load_as<Words>(first + 8 * tile * Config::kXPitch + 2 * col) : Words{};
-#pragma unroll
-          for (int i = 0; i < 4; ++i) words[4 * part + i] = eight.word[i];
-        }
+        for (int i = 0; i < 8; ++i) words[i] = parts[tile][2 * h + i / 4].word[i % 4];
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           uint2(&terms)[Config::kTerms] = b[tile][h][i];

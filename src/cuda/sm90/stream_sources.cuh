@@ -103,7 +103,8 @@ struct PreparedSource {
   }
   __device__ bool is_broken(int batch, int n) const { return E::kBits == 8 && state(batch, n) == kNonFinite; }
   __device__ void prefetch_states(int batch, int first, int count, int lane) const {
-    for (int n = first + lane * kStripRows; E::kBits == 8 && n < first + count; n += 32 * kStripRows) prefetch_to_l2(&state(batch, n));
+    for (int n = first + lane * kStripRows; E::kBits == 8 && n < first + count; n += 32 * kStripRows)
+      prefetch_to_l2(&state(batch, n));
   }
 
   /// Nonzero if the lane's top or bottom row has a code that is not zero.
@@ -144,7 +145,8 @@ struct StandardSource {
                     {w.shape.cols * E::kBits / 32, w.shape.rows, w.shape.batch},
                     {w.code_strides.row, w.code_strides.batch},
                     {kRowBytes / 4, kStripRows, 1}}),
-            w, static_cast<int>(ceil_div(w.shape.cols, E::kBlock)), w.scale_row_offset(0, w.block_row_of(1)) * kScaleBytes};
+            w, static_cast<int>(ceil_div(w.shape.cols, E::kBlock)),
+            w.scale_row_offset(0, w.block_row_of(1)) * kScaleBytes};
   }
 
   __device__ int3 box(StageIndex at) const {
@@ -154,7 +156,7 @@ struct StandardSource {
   /// The scale of the strip's first row that is `bytes` into the stage.
   __device__ const uint8_t* scale_at(StageIndex at, int bytes) const {
     const int3 corner = box(at);
-    const int block = (at.chunk * kAtomScaleBytes + bytes) / kScaleBytes;
+    const unsigned block = static_cast<unsigned>(at.chunk * kAtomScaleBytes + bytes) / kScaleBytes;
     return reinterpret_cast<const uint8_t*>(&w.scale<E>(corner.z, w.block_row_of(corner.y), block));
   }
 
@@ -174,22 +176,23 @@ struct StandardSource {
       ring.full().arrive_and_expect_tx(kStripRows * kRowBytes);
       copy_box(map, box(at), ring.stage(), ring.full(), CacheHint::EVICT_FIRST);
     }
+    // Half a warp copies a row. Rows past the last keep whatever the stage held: their codes are zero.
     const int word = lane % 16 * 4;
-    const int row_bytes = min(blocks * kScaleBytes - at.chunk * kAtomScaleBytes, Warps * kAtomScaleBytes);
-    const int rows = w.shape.rows - at.strip * kStripRows;
-    const uint8_t* first = scale_at(at, word);
-    uint8_t* to = ring.stage() + kStripRows * kRowBytes + word;
-    if (word < Warps * kAtomScaleBytes + (E::kIsMx ? 4 : 0)) {
+    const int bytes_left = blocks * kScaleBytes - at.chunk * kAtomScaleBytes - word;
+    const int rows_left = static_cast<int>(w.shape.rows) - at.strip * kStripRows - lane / 16;
+    const uint8_t* from = scale_at(at, word) + lane / 16 * scale_row_bytes;
+    const uint32_t to =
+        cute::cast_smem_ptr_to_uint(ring.stage() + kStripRows * kRowBytes + lane / 16 * kScalePitch + word);
+    const int skews[2] = {skew(lane / 16), skew(lane / 16 + 2)};
 #pragma unroll
-      for (int i = 0; i < kStripRows / 2; ++i) {
-        const int row = 2 * i + lane / 16;
-        const int bytes = row < rows ? max(min(row_bytes + skew(row) - word, 4), 0) : 0;
-        const void* from = bytes > 0 ? first + row * scale_row_bytes - skew(row) : w.scales;
-        asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
-                     :
-                     : "r"(cute::cast_smem_ptr_to_uint(to + row * kScalePitch)), "l"(from), "r"(bytes)
-                     : "memory");
-      }
+    for (int row = 0; row < kStripRows; row += 2, from += 2 * scale_row_bytes) {
+      const int own_skew = skews[row / 2 % 2];
+      const int bytes = E::kIsBlockwise ? (bytes_left > 0 ? 4 : 0) : __vimin_s32_relu(bytes_left + own_skew, 4);
+      const int is_wanted = row < rows_left && word < Warps * kAtomScaleBytes + own_skew;
+      asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async.ca.shared.global [%0], [%1], 4, %2; }"
+                   :
+                   : "r"(to + row * kScalePitch), "l"(from - own_skew), "r"(bytes), "r"(is_wanted)
+                   : "memory");
     }
     cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<const uint64_t*>(&ring.full()));
   }

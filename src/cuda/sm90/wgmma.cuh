@@ -35,6 +35,7 @@ struct WgmmaParams {
   bool x_is_batched;
   bool reads_early;
   bool is_exact;
+  bool has_plain_output;
   int trigger;
   int turn;
   unsigned long long* trace;
@@ -91,7 +92,8 @@ class WgmmaBlock {
     if (params_.trigger == 2) cudaTriggerProgrammaticLaunchCompletion();
     if (!params_.reads_early) cudaGridDependencySynchronize();
     const CacheHint hint = launch_.token_tiles == 1 ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
-    const unsigned tiles = ceil_div(params_.scheduler.tiles - cute::cluster_id_in_grid().x, cute::cluster_grid_dims().x);
+    const unsigned tiles =
+        ceil_div(params_.scheduler.tiles - cute::cluster_id_in_grid().x, cute::cluster_grid_dims().x);
     Pacer pacer(launch_.pacing, tiles * chunks_, params_.trigger == 0 ? 1 : params_.trigger == 1 ? 0 : 2);
     pacer.flag_ = &header_.previous_has_ended;
     for_each_tile([&](Tile tile) {
@@ -174,27 +176,30 @@ class WgmmaBlock {
       if (lane < kStripRows) columns[lane] = column;
       __syncwarp();
       if (first && params_.trace) {
-        x_.wait_until_full(); w_.wait_until_full();
+        x_.wait_until_full();
+        w_.wait_until_full();
         trace(params_.trace, 4, threadIdx.x == 0);
         first = false;
       }
 
       WarpTile<Config> own;
+      const typename WarpTile<Config>::Turns turns{warp / 4, params_.groups == 2 && params_.turn};
       if (states.is_exact) [[unlikely]] {
-        own.multiply_exactly(w_, x_, chunks_, params_.layout.scale_bytes);
+        own.multiply_exactly(w_, x_, chunks_, params_.layout.scale_bytes, turns);
       } else {
-        own.multiply(w_, x_, chunks_, params_.layout.scale_bytes, states.tops, params_.turn, warp / 4, params_.groups);
+        own.multiply(w_, x_, chunks_, params_.layout.scale_bytes, states.tops, turns);
       }
       trace(params_.trace, 5, threadIdx.x == 0);
 
       if (launch_.stores_boxes) {
         finish_in_slab(own, columns, warp);
       } else {
+        cute::cluster_arrive_relaxed();
         const int tokens = static_cast<int>(params_.output.out.shape.rows) - tile.first_token;
         const Exchange<Config> exchange(x_.data, header_.arrived[warp], warp, params_.split, tokens);
         exchange.send(own);
         trace(params_.trace, 6, threadIdx.x == 0);
-        exchange.finish(params_.output, tile, n, columns);
+        exchange.finish(params_.output, params_.has_plain_output, tile, n, columns);
         trace(params_.trace, 7, threadIdx.x == 0);
       }
     });
@@ -216,8 +221,12 @@ class WgmmaBlock {
     }
   }
 
-  __device__ int first_strip(Tile tile) const { return tile.batch * params_.batch_strips + tile.first_col / kStripRows; }
-  __device__ bool has_strip(Tile tile, int strip) const { return tile.first_col / kStripRows + strip < params_.layout.strips; }
+  __device__ int first_strip(Tile tile) const {
+    return tile.batch * params_.batch_strips + tile.first_col / kStripRows;
+  }
+  __device__ bool has_strip(Tile tile, int strip) const {
+    return tile.first_col / kStripRows + strip < params_.layout.strips;
+  }
   __device__ const uint8_t* states_of(Tile tile, int strip) const {
     return params_.row_states + int64_t{first_strip(tile) + strip} * kStripRows;
   }
@@ -285,16 +294,23 @@ void launch_wgmma(const Multiplication& job, Stream stream) {
   const WgmmaLaunch shape = wgmma_launch(job.work, algorithm, *job.gpu);
   const auto slabs_of = [](const Matrix& matrix) {
     const auto [batch, rows, cols] = matrix.shape;
-    return encode({matrix.data, 2, {cols, rows, batch}, {matrix.strides.row * 2, matrix.strides.batch * 2},
-                   {Config::kSlabCols, Config::kTokens, 1}, true});
+    return encode({matrix.data,
+                   2,
+                   {cols, rows, batch},
+                   {matrix.strides.row * 2, matrix.strides.batch * 2},
+                   {Config::kSlabCols, Config::kTokens, 1},
+                   true});
   };
   const int part_bytes = w.layout.atom_bytes / kParts;
   // A token is about four times the bytes of a row of w, so this band makes a wave of tiles about square in bytes.
   const int band = ceil_div(shape.token_tiles, ceil_div(job.work.m, 1280));
   const WgmmaParams params{
       .x_map = slabs_of(job.x),
-      .w_map = encode({w.atoms, 8, {part_bytes / 8, w.layout.chunks * kParts, w.shape.batch * w.layout.strips},
-                       {part_bytes, w.layout.strip_bytes()}, {part_bytes / 8, kParts, algorithm.groups * 4}}),
+      .w_map = encode({w.atoms,
+                       8,
+                       {part_bytes / 8, w.layout.chunks * kParts, w.shape.batch * w.layout.strips},
+                       {part_bytes, w.layout.strip_bytes()},
+                       {part_bytes / 8, kParts, algorithm.groups * 4}}),
       .out_map = shape.stores_boxes ? slabs_of(job.output.out) : CUtensorMap{},
       .output = job.output,
       .scheduler = {static_cast<unsigned>(shape.tiles), static_cast<unsigned>(shape.token_tiles),
@@ -310,8 +326,9 @@ void launch_wgmma(const Multiplication& job, Stream stream) {
       .x_is_batched = job.x.shape.batch > 1,
       .reads_early = job.work.is_prepared,
       .is_exact = algorithm.is_exact,
+      .has_plain_output = job.work.can_store_boxes,
       .trigger = algorithm.knob[0],
-      .turn = algorithm.knob[3] > 1 && algorithm.groups > 1 ? algorithm.knob[3] : 0,
+      .turn = (Config::kTokens >= 160) != (algorithm.knob[3] == 2),
       .trace = algorithm.trace,
   };
   const dim3 threads(algorithm.groups * kGroupThreads + Config::kLoaderThreads);

@@ -1,7 +1,6 @@
 // The two ways in which a warp of the wgmma kernel turns its sums into output. Both go through shared memory.
 #pragma once
 
-
 #include <cute/arch/copy_sm90.hpp>
 
 #include "cuda/epilogue.cuh"
@@ -10,10 +9,20 @@
 
 namespace blockscale::gpu {
 
+template <class T>
+__device__ inline uint32_t finish_pair(Column column, float even, float odd) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    return bits_as<uint32_t>(__floats2bfloat162_rn(column.apply(even), column.apply(odd)));
+  } else {
+    return bits_as<uint32_t>(__floats2half2_rn(column.apply(even), column.apply(odd)));
+  }
+}
+
 /// Writes a warp's finished 16-bit outputs into its group's slab: a row of 64 columns for each token, with the
 /// 128-byte swizzle, which TMA then stores. `columns` are the warp's 16.
 template <class T, class Config>
-__device__ __forceinline__ void write_slab(const WarpTile<Config>& own, const Column* columns, int warp, uint8_t* slab) {
+__device__ __forceinline__ void write_slab(const WarpTile<Config>& own, const Column* columns, int warp,
+                                           uint8_t* slab) {
   const int lane = threadIdx.x % 32;
   const Column pair[2] = {columns[lane / 4], columns[lane / 4 + 8]};
   // One stmatrix transposes four 8x8 blocks: the top and bottom rows of two groups of 8 tokens.
@@ -24,10 +33,7 @@ __device__ __forceinline__ void write_slab(const WarpTile<Config>& own, const Co
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       const float factor = j % 2 == 0 ? own.factor.x : own.factor.y;
-      const float even = pair[j % 2].apply(own.sums[8 * i + 2 * j] * factor);
-      const float odd = pair[j % 2].apply(own.sums[8 * i + 2 * j + 1] * factor);
-      blocks[j] = std::is_same_v<T, BFloat16> ? bits_as<uint32_t>(__floats2bfloat162_rn(even, odd))
-                                              : bits_as<uint32_t>(__floats2half2_rn(even, odd));
+      blocks[j] = finish_pair<T>(pair[j % 2], own.sums[8 * i + 2 * j] * factor, own.sums[8 * i + 2 * j + 1] * factor);
     }
     cute::SM90_U16x8_STSM_T::copy(blocks[0], blocks[1], blocks[2], blocks[3],
                                   *reinterpret_cast<cute::uint128_t*>(cell + i * 16 * 128));
@@ -45,19 +51,19 @@ class Exchange {
  public:
   __device__ Exchange(uint8_t* shared, FullBarrier& arrived, int warp, int split, int tokens)
       : arrived_(arrived),
-        split_(split),
-        rank_(cute::block_rank_in_cluster()),
-        groups_(ceil_div(min(tokens, Config::kTokens), 8)),
-        first_owner_(warp % split),
-        first_own_((rank_ + split - first_owner_) % split),
-        inbox_(reinterpret_cast<float4*>(shared) + warp * round_up(Config::kTokens / 8, split) * 32 + threadIdx.x % 32) {
-    const int own_groups = (groups_ - first_own_ + split - 1) / split;
+        split_(uniform(split)),
+        rank_(uniform(cute::block_rank_in_cluster())),
+        groups_(uniform(ceil_div(min(tokens, Config::kTokens), 8))),
+        first_owner_(modulo(warp, split)),
+        first_own_(rank_ - first_owner_ + (rank_ < first_owner_ ? split : 0)),
+        inbox_(reinterpret_cast<float4*>(shared) + warp * divide(Config::kTokens / 8 + split - 1, split) * split * 32 +
+               threadIdx.x % 32) {
+    const int own_groups = divide(groups_ - first_own_ + split - 1, split);
     if (cute::elect_one_sync()) arrived.arrive_and_expect_tx(own_groups * (split - 1) * 32 * sizeof(float4));
   }
 
+  /// The inboxes lie over the rings, so this waits until every warp of the cluster has left them and said so.
   __device__ void send(const WarpTile<Config>& own) const {
-    // The inboxes lie over the rings, which every warp of the cluster must have left.
-    cute::cluster_arrive_relaxed();
     cute::cluster_wait();
     int owner = first_owner_;
     float4* slot = inbox_ + rank_ * 32;
@@ -72,33 +78,82 @@ class Exchange {
     }
   }
 
-  /// `n` is the warp's first column.
-  __device__ void finish(const Output& output, Tile tile, int n, const Column* columns) const {
+  /// `n` is the warp's first column. A plain output is 16-bit with aligned rows, and has no scale for each row.
+  __device__ void finish(const Output& output, bool is_plain, Tile tile, int n, const Column* columns) const {
     const int g = threadIdx.x % 32 / 4;
-    with_output_type(output, [&]<class T>(T) {
-      const ColumnWriter<T> top(output, tile.batch, n + g, columns[g]);
-      const ColumnWriter<T> bottom(output, tile.batch, n + g + 8, columns[g + 8]);
-      const float4* slot = inbox_;
-      arrived_.wait(0);
-#pragma unroll 1
-      for (int i = first_own_; i < groups_; i += split_, slot += split_ * 32) {
-        float4 sum = slot[0];
-#pragma unroll
-        for (int sender = 1; sender < kMaxSplit; ++sender) {
-          if (sender % 2 == 0 && sender >= split_) break;
-          const float4 part = sender < split_ ? slot[sender * 32] : float4{};
-          sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
-        }
-        const int token = tile.first_token + 8 * i + threadIdx.x % 4 * 2;
-        top.write(token, sum.x);
-        top.write(token + 1, sum.y);
-        bottom.write(token, sum.z);
-        bottom.write(token + 1, sum.w);
-      }
+    const int t = threadIdx.x % 4;
+    const Column pair[2] = {columns[g], columns[g + 8]};
+    if (is_plain) {
+      return output.out.dtype == DType::kBFloat16 ? write_plain<BFloat16>(output.out, tile, n, pair)
+                                                  : write_plain<Float16>(output.out, tile, n, pair);
+    }
+    const ColumnWriter top(output, tile.batch, n + g);
+    const ColumnWriter bottom(output, tile.batch, n + g + 8);
+    for_each_sum<1>([&](int group, float4 sum) {
+      const int token = tile.first_token + 8 * group + 2 * t;
+      top.write(token, sum.x, pair[0]);
+      top.write(token + 1, sum.y, pair[0]);
+      bottom.write(token, sum.z, pair[1]);
+      bottom.write(token + 1, sum.w, pair[1]);
     });
   }
 
  private:
+  /// For small numbers. The half keeps the quotient away from the whole numbers, where rounding would matter.
+  __device__ static int divide(int value, int divisor) { return static_cast<int>(__fdividef(value + 0.5F, divisor)); }
+  __device__ static int modulo(int value, int divisor) { return value - divide(value, divisor) * divisor; }
+
+  /// Calls `function(group, sum)` for the warp's own groups in order, `Batch` at a time, so also for a few past the
+  /// last.
+  template <int Batch, class Function>
+  __device__ void for_each_sum(Function function) const {
+    const float4* slot = inbox_;
+    const int round = split_ * 32;
+    arrived_.wait(0);
+#pragma unroll 1
+    for (int group = first_own_; group < groups_; group += Batch * split_, slot += Batch * round) {
+      const float4* first[Batch];
+      float4 sums[Batch];
+#pragma unroll
+      for (int i = 0; i < Batch; ++i) {
+        first[i] = group + i * split_ < groups_ ? slot + i * round : slot;
+        sums[i] = *first[i];
+      }
+#pragma unroll(Batch == 1 ? 4 : 1)
+      for (int sender = 1; sender < split_; ++sender) {
+#pragma unroll
+        for (int i = 0; i < Batch; ++i) {
+          const float4 part = first[i][sender * 32];
+          sums[i] = {sums[i].x + part.x, sums[i].y + part.y, sums[i].z + part.z, sums[i].w + part.w};
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < Batch; ++i) function(group + i * split_, sums[i]);
+    }
+  }
+
+  /// Transposes in registers, so that a lane writes two neighbouring columns of token g.
+  template <class T>
+  __device__ void write_plain(const Matrix& out, Tile tile, int n, const Column (&pair)[2]) const {
+    const int g = threadIdx.x % 32 / 4;
+    const int first_token = tile.first_token + 8 * first_own_ + g;
+    auto* to = reinterpret_cast<uint32_t*>(static_cast<uint16_t*>(out.data) +
+                                           out.strides.offset(tile.batch, first_token, 0) + n) +
+               threadIdx.x % 4;
+    const int64_t step = int64_t{uniform(out.strides.row / 8)} * (32 * split_);
+    const int tokens = min(static_cast<int>(out.shape.rows) - tile.first_token, Config::kTokens) - g;
+    const int ends[2] = {pinned(n < out.shape.cols ? tokens : 0), pinned(n + 8 < out.shape.cols ? tokens : 0)};
+    for_each_sum<std::clamp(Config::kTokens / 16, 1, 4)>([&](int group, float4 sum) {
+      uint32_t blocks[2] = {finish_pair<T>(pair[0], sum.x, sum.y), finish_pair<T>(pair[1], sum.z, sum.w)};
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        cute::SM75_U32x1_MOVM_T::copy(blocks[half], blocks[half]);
+        if (8 * group < ends[half]) to[4 * half] = blocks[half];
+      }
+      to += step;
+    });
+  }
+
   __device__ void send_if(bool wanted, int owner, float4* slot, float4 quad) const {
     const uint32_t to = cute::set_block_rank(cute::cast_smem_ptr_to_uint(slot), owner);
     const uint32_t barrier = cute::set_block_rank(cute::cast_smem_ptr_to_uint(&arrived_), owner);

@@ -46,6 +46,22 @@ class WarpTile {
   using E = typename Config::E;
   using Decode = typename Config::Decode;
 
+  /// Two groups that share the tensor cores evenly reach the end of a chunk together, and leave them idle while both
+  /// rescale. Issuing whole chunks in turn hides the rescaling of one under the MMAs of the other.
+  struct Turns {
+    static constexpr bool kPays = E::kIsBlockwise && Config::kTokens >= 64;
+    int group;
+    bool are_taken;
+
+    __device__ void wait(int chunk) const {
+      if (kPays && are_taken && group + chunk > 0) cutlass::arch::NamedBarrier::sync(2 * kGroupThreads, group);
+    }
+    __device__ void pass(int chunk, int chunks) const {
+      if (kPays && are_taken && group + chunk < chunks)
+        cutlass::arch::NamedBarrier::arrive(2 * kGroupThreads, group ^ 1);
+    }
+  };
+
   /// Sum 4i + 2h + j is of token 8i + 2t + j and row g + 8h.
   float sums[Config::kSums] = {};
   /// What the sums of the top and the bottom row must still be multiplied by.
@@ -55,7 +71,7 @@ class WarpTile {
   ///
   /// While the tensor cores run one batch of steps, the warp decodes the next. An fp32 scale leaves a significand
   /// that no 16-bit weight can hold, so the sums are kept in units of the current one, and converted at each chunk.
-  __device__ void multiply(Ring& w, Ring& x, int chunks, int scale_bytes, uint32_t tops, int turn, int group, int groups) {
+  __device__ void multiply(Ring& w, Ring& x, int chunks, int scale_bytes, uint32_t tops, Turns turns) {
     constexpr int kBatch = Config::kBatchSteps;
     constexpr int kCells = Atom<E>::kCellsPerStep;
     // ldmatrix takes the address of one cell from each lane. The pattern of a load repeats every four steps.
@@ -113,7 +129,7 @@ class WarpTile {
         for (int i = 0; i < kBatch * 4; ++i) cute::warpgroup_fence_operand(a[i / 4].reg[i % 4]);
         if (E::kIsBlockwise && first == 0) rescale(scales);
 
-        if (E::kIsBlockwise && turn && first == 0 && (group > 0 || chunk > 0)) cutlass::arch::NamedBarrier::sync(256, group);
+        if (first == 0) turns.wait(chunk);
         cute::warpgroup_arrive();
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
@@ -121,7 +137,7 @@ class WarpTile {
                 std::make_index_sequence<Config::kSums>());
         }
         cute::warpgroup_commit_batch();
-        if (E::kIsBlockwise && turn == first + kBatch && (group + 1 < groups || chunk + 1 < chunks)) cutlass::arch::NamedBarrier::arrive(256, group + 1 < groups ? group + 1 : 0);
+        if (first + kBatch == kAtomSteps) turns.pass(chunk, chunks);
         cute::warpgroup_wait<1>();
         if (starts_stage) {
           if (first > 0 || chunk > 0) x.release(x_in_use);
@@ -137,21 +153,25 @@ class WarpTile {
 
   /// For scales of any span and K of any length: multiplies the bare codes of each 32 columns with mma.sync, and
   /// scales and adds their sums in fp32.
-  __device__ void multiply_exactly(Ring& w, Ring& x, int chunks, int scale_bytes) {
+  __device__ void multiply_exactly(Ring& w, Ring& x, int chunks, int scale_bytes, Turns turns) {
     const int lane = threadIdx.x % 32;
     for (int chunk = 0; chunk < chunks; ++chunk) {
+      turns.wait(chunk);
+      turns.pass(chunk, chunks);
       w.wait_until_full();
       const uint8_t* atom = w.stage();
 #pragma unroll 1
       for (int step = 0; step < kAtomSteps; step += 2) {
-        const RawScales scales = prepared_scales<E>(atom + Atom<E>::scale_offset(lane / 4, step / 2, scale_bytes), scale_bytes);
+        const RawScales scales =
+            prepared_scales<E>(atom + Atom<E>::scale_offset(lane / 4, step / 2, scale_bytes), scale_bytes);
         Fragment a[2];
 #pragma unroll
         for (int s = 0; s < 2; ++s) {
           Words words{};
 #pragma unroll
           for (int half = 0; half < Atom<E>::kCellsPerStep; ++half) {
-            words.word[half] = load_as<uint32_t>(atom + Atom<E>::cell_offset(step + s, half, lane / 4) + 4 * (lane % 4));
+            words.word[half] =
+                load_as<uint32_t>(atom + Atom<E>::cell_offset(step + s, half, lane / 4) + 4 * (lane % 4));
           }
           a[s] = Decode::scaled(fragment(words, 0), E::kIsNvfp4 ? Decode::nvfp4_multipliers(scales, s) : Decode::kUnit);
         }
@@ -196,7 +216,7 @@ class WarpTile {
 
   __device__ static Words load_matrices(const uint8_t* row) {
     Words words;
-    uint32_t(&w)[4] = words.word;
+    uint32_t (&w)[4] = words.word;
     cute::SM75_U32x4_LDSM_N::copy(*reinterpret_cast<const cute::uint128_t*>(row), w[0], w[1], w[2], w[3]);
     return words;
   }

@@ -1,0 +1,21 @@
+// Keeping values in registers. The compiler likes to work an address out again at each use, from the kernel's
+// parameters and the special registers. Those are slow to read, which a kernel of a few microseconds cannot hide. It
+// does not see through a shuffle, so a whole warp must call these.
+#pragma once
+
+#include <cstdint>
+
+namespace blockscale::gpu {
+
+__device__ inline int pinned(int value) { return __shfl_sync(~0U, value, threadIdx.x % 32); }
+
+template <class T>
+__device__ inline T* pinned_global(T* pointer) {
+  return static_cast<T*>(
+      __cvta_global_to_generic(__shfl_sync(~0U, __cvta_generic_to_global(pointer), threadIdx.x % 32)));
+}
+
+/// For a value that all the lanes share. The compiler then also knows that they do.
+__device__ inline int uniform(int value) { return __shfl_sync(~0U, value, 0); }
+
+}  // namespace blockscale::gpu
