@@ -11,7 +11,7 @@ if(CMAKE_CUDA_COMPILER)
 endif()
 option(BLOCKSCALE_CUDA "Build the GPU kernels" ${found_nvcc})
 option(BLOCKSCALE_PYTHON "Build the Python binding" ${SKBUILD})
-option(BLOCKSCALE_TESTS "Build the C++ tests" OFF)
+option(BLOCKSCALE_TESTS "Build the C++ tests and tools" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -35,6 +35,7 @@ add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-restrict>)
 add_library(blockscale SHARED
   src/core/algorithm.cpp
   src/core/convert.cpp
+  src/core/cost_model.cpp
   src/core/linear.cpp
   src/core/planner.cpp
   src/core/types.cpp
@@ -69,6 +70,9 @@ endif()
 if(BLOCKSCALE_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
+  add_executable(fit_planner benchmarks/fit_planner.cpp)
+  target_include_directories(fit_planner PRIVATE src)
+  target_link_libraries(fit_planner PRIVATE blockscale)
 endif()
 
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/blockscale)

@@ -20,12 +20,15 @@ struct Gpu {
   bool operator==(const Gpu&) const = default;
 };
 
+/// The GPU that the cost model was fitted on.
+inline constexpr Gpu kH100Sxm{90, 132, 233472, {0, 132, 66, 39, 30, 22, 17, 15, 15}};
+
 /// All that planning knows of a call.
 struct Workload {
   Format format = Format::kNvfp4;
   DType x_dtype = DType::kBFloat16;  ///< as the kernel reads it
   DType out_dtype = DType::kBFloat16;
-  bool can_store_boxes = true;  ///< whether the output is 16-bit with aligned rows, and x has no tensor scale
+  bool has_plain_output = true;  ///< whether the output is 16-bit with aligned rows, and x has no tensor scale
   bool is_prepared = true;
   bool can_stream = true;  ///< whether the streaming kernel can read both operands
   int terms = 1;           ///< how many bf16 values each value of x was split into
@@ -44,12 +47,11 @@ enum class Kernel : uint8_t { kStream, kWgmma };
 struct Algorithm {
   Kernel kernel = Kernel::kStream;
   int tokens = 0;         ///< in a tile
-  int groups = 0;         ///< warpgroups that multiply; for wgmma each takes 64 rows of w
+  int groups = 0;         ///< for wgmma, the rows of w in a tile, in groups of 64
+  int ways = 1;           ///< warpgroups that share each group of rows, and take its chunks in turn
   int split = 1;          ///< blocks of a cluster that share a tile along K
   bool half_sm = false;   ///< leaves room for a second block on the SM, of this call or of the next
   bool is_exact = false;  ///< adds up each 32 columns in fp32, for a K too long for the tensor cores' own sums
-  int knob[4] = {};
-  unsigned long long* trace = nullptr;
 
   std::string name() const;
 };
@@ -67,24 +69,26 @@ struct WgmmaShape {
 
   /// Sums, two sets of fragments and addresses must fit 112 registers with four groups, and 160 with three.
   constexpr int max_groups() const { return tokens <= 128 ? 4 : tokens <= 192 ? 3 : 2; }
-  /// These tiles fit 96 registers, so two blocks of two groups and a loading warp fit an SM.
+  /// Light tiles need no registers from a loading warpgroup, and can share an SM with a second block.
   constexpr bool is_light() const { return tokens <= 64; }
+  /// Two blocks leave a thread 56 registers with four warpgroups each, and 96 with two.
+  constexpr int max_groups_in_half_sm() const { return tokens == 16 ? 4 : is_light() ? 2 : 0; }
+  /// Whether two groups with fp32 scales issue their MMAs in turn. Narrow tiles would then wait for their decoding.
+  constexpr bool takes_turns() const { return tokens >= 160; }
   constexpr int loader_threads() const { return is_light() ? 64 : kGroupThreads; }
   /// Columns of x in a stage: one or two slabs of 64, which is the width of the 128-byte swizzle.
   constexpr int x_stage_cols() const { return is_light() ? 128 : 64; }
   constexpr int x_stage_bytes() const { return tokens * x_stage_cols() * 2; }
 };
 
+/// The shared memory that a block may take. The system keeps 1 KB for each.
+int shared_budget(const Algorithm& algorithm, const Gpu& gpu);
+
 constexpr int kMaxStages = 16;
 
-/// How a block paces the loading of its weights, in stages of its ring.
-struct Pacing {
-  /// Enough to keep the memory busy. More only lengthens the queues that x, the output and the signal that a kernel
-  /// has ended all wait in.
-  int in_flight;
-  /// The next kernel is let in when this many are left to request, so that its first loads follow the last of these.
-  int lead;
-};
+inline int64_t tile_count(const Workload& work, const Algorithm& algorithm) {
+  return work.batch * ceil_div(work.m, algorithm.tokens) * ceil_div(work.n, algorithm.groups * kGroupRows);
+}
 
 constexpr int kWgmmaHeaderBytes = 3072;
 
@@ -97,20 +101,30 @@ struct WgmmaLaunch {
   int x_stages;
   int w_stages;
   int w_stage_bytes;
-  Pacing pacing;
+  int in_flight;  ///< stages of w
+  int lead;       ///< the next kernel is let in when this many stages of w are left to request
   int shared_bytes;
 };
 WgmmaLaunch wgmma_launch(const Workload& work, const Algorithm& algorithm, const Gpu& gpu);
 
-constexpr int kStreamHeaderBytes = 640;
+constexpr int kStreamHeaderBytes = 512;
 
-/// What follows from the warps that multiply in the streaming kernel. Each takes one atom of a stage.
+constexpr int kStreamWarps = 8;
+
+/// What follows from the operands of the streaming kernel.
 struct StreamShape {
-  int warps;
+  int tokens;
+  int code_bits;
+  bool is_fp16;
 
-  /// Bytes between tokens in a stage of x, and between rows of standard scales. The 16 spreads them over the banks.
-  constexpr int x_pitch() const { return warps * kAtomCols * 2 + 16; }
-  constexpr int scale_pitch() const { return warps * 8 + 16; }
+  /// Atoms that a warp takes from a stage. A second one fills the waits of the first, which matters for FP4, but its
+  /// x takes 16 more registers for each 8 tokens and term.
+  constexpr int depth() const { return code_bits == 4 && tokens == 8 && !is_fp16 ? 2 : 1; }
+  constexpr int stage_atoms() const { return kStreamWarps * depth(); }
+  /// Bytes between tokens in a stage of x. A bulk copy is much slower to an address that is not a multiple of 128.
+  constexpr int x_pitch() const { return stage_atoms() * kAtomCols * 2; }
+  /// Bytes between rows of standard scales. The 16 spreads them over the banks.
+  constexpr int scale_pitch() const { return stage_atoms() * 8 + 16; }
 };
 
 struct StreamLaunch {
@@ -119,7 +133,7 @@ struct StreamLaunch {
   int x_stages;
   int w_stages;
   int w_stage_bytes;
-  Pacing pacing;
+  int in_flight;  ///< stages of w
   int shared_bytes;
 };
 StreamLaunch stream_launch(const Workload& work, const Algorithm& algorithm, const Gpu& gpu);

@@ -144,8 +144,8 @@ int64_t try_linear(const Activations& x, const Weight& w, const View& out, const
   const Backend& backend = backend_for(kCall, problem.device);
   if (problem.output.out.shape.empty()) return 0;
   void* workspace = nullptr;
-  if (const int64_t bytes = backend.workspace_bytes(problem, options.algorithm); bytes > 0) {
-    if (!options.workspace) return bytes;
+  if (options.workspace) {
+    const int64_t bytes = backend.workspace_bytes(problem, options.algorithm);
     workspace = to_buffer(kWorkspace, *options.workspace, bytes, problem.device);
     const auto require_untouched = [&](const View& view, const char* name) {
       require_apart(kWorkspace, *options.workspace, view, name);
@@ -153,8 +153,7 @@ int64_t try_linear(const Activations& x, const Weight& w, const View& out, const
     for_each_input(x, w, options, require_untouched);
     require_untouched(out, "out");
   }
-  backend.linear(problem, options.algorithm, workspace, stream);
-  return 0;
+  return backend.linear(problem, options.algorithm, workspace, stream);
 }
 
 void linear(const Activations& x, const Weight& w, const View& out, const LinearOptions& options, Stream stream) {

@@ -1,5 +1,7 @@
 #include "core/planner.h"
 
+#include "core/cost_model.h"
+
 namespace blockscale {
 namespace {
 
@@ -15,15 +17,21 @@ void add_wgmma(const Workload& work, const Gpu& gpu, int tokens, std::vector<Alg
   // Only the last term of x is large enough to count.
   const int64_t needed_split =
       work.k <= longest_sum(work.out_dtype) ? 1 : ceil_div(chunks, longest_sum(work.out_dtype) / kAtomCols);
-  const bool is_exact = needed_split > kMaxSplit;
+  const bool is_exact = needed_split > kMaxSplit || gpu.clusters[needed_split] == 0;
   const int least_split = is_exact ? 1 : static_cast<int>(needed_split);
-  for (int groups = 1; groups <= shape.max_groups(); ++groups) {
-    for (int split = least_split; split <= std::min(kMaxSplit, chunks); ++split) {
-      for (const bool half_sm : {false, true}) {
-        if (half_sm && !(shape.is_light() && groups <= 2)) continue;
-        const int64_t tiles = work.batch * ceil_div(work.m, tokens) * ceil_div(work.n, groups * kGroupRows);
-        if (split > least_split && tiles > gpu.clusters[split] * (half_sm ? 2 : 1)) continue;
-        found.push_back({Kernel::kWgmma, tokens, groups, split, half_sm, is_exact});
+  for (const bool half_sm : {false, true}) {
+    const int most_groups = half_sm ? shape.max_groups_in_half_sm() : shape.max_groups();
+    for (int groups = 1; groups <= most_groups; ++groups) {
+      const int64_t tiles = tile_count(work, {.tokens = tokens, .groups = groups});
+      for (int ways = 1; ways * groups <= most_groups && (ways == 1 || shape.is_light()); ways *= 2) {
+        for (int split = least_split; split <= kMaxSplit && split * ways <= chunks; ++split) {
+          if (gpu.clusters[split] == 0) continue;
+          // Sharing a tile pays only while there are idle SMs.
+          if ((split > least_split || ways > 1) && tiles > gpu.clusters[split] * (half_sm ? 2 : 1)) continue;
+          const Algorithm algorithm{Kernel::kWgmma, tokens, groups, ways, split, half_sm, is_exact};
+          if (wgmma_launch(work, algorithm, gpu).shared_bytes <= shared_budget(algorithm, gpu))
+            found.push_back(algorithm);
+        }
       }
     }
   }
@@ -31,24 +39,13 @@ void add_wgmma(const Workload& work, const Gpu& gpu, int tokens, std::vector<Alg
 
 }  // namespace
 
-double estimate(const Workload& work, const Algorithm& algorithm, const Gpu& gpu) {
-  if (algorithm.kernel == Kernel::kStream) return 0;
-  const WgmmaLaunch launch = wgmma_launch(work, algorithm, gpu);
-  const double waves = ceil_div(launch.tiles, gpu.clusters[algorithm.split]);
-  const double chunks = ceil_div(work.layout().chunks * work.terms, algorithm.split);
-  const double per_chunk = std::max({algorithm.groups * 4.0 * std::max(algorithm.tokens, 40), 350.0,
-                                     (algorithm.tokens * 256.0 + launch.w_stage_bytes) / 30});
-  return (waves * (chunks * per_chunk + 10.0 * algorithm.tokens) +
-          (algorithm.split > 1) * (500 + algorithm.tokens * algorithm.groups * 12.0) +
-          (algorithm.half_sm ? 3000 : 5000)) /
-         1750;
-}
-
 std::vector<Algorithm> candidates(const Workload& work, const Gpu& gpu) {
   std::vector<Algorithm> found;
   if (work.can_stream && work.m <= kStreamTokens.back()) {
-    found.push_back({Kernel::kStream, work.m <= 8 ? 8 : 16, 2, 1, true});
-    if (work.m <= 8 && work.is_prepared) found.push_back({Kernel::kStream, 8, 4, 1, true});
+    const int tokens = work.m <= 8 ? 8 : 16;
+    // 16 tokens of fp16 take too many registers to share an SM. Those of bf16 may do better with all of its memory.
+    if (tokens == 8 || work.x_dtype == DType::kBFloat16) found.push_back({.tokens = tokens, .half_sm = true});
+    if (tokens == 16) found.push_back({.tokens = tokens});
   }
   for (const int tokens : kWgmmaTokens) {
     add_wgmma(work, gpu, tokens, found);
@@ -56,7 +53,7 @@ std::vector<Algorithm> candidates(const Workload& work, const Gpu& gpu) {
   }
   std::vector<std::pair<double, Algorithm>> timed;
   timed.reserve(found.size());
-  for (const Algorithm& algorithm : found) timed.emplace_back(estimate(work, algorithm, gpu), algorithm);
+  for (const Algorithm& algorithm : found) timed.emplace_back(CostModel{}.estimate(work, algorithm, gpu), algorithm);
   std::ranges::stable_sort(timed, {}, &std::pair<double, Algorithm>::first);
   std::ranges::transform(timed, found.begin(), &std::pair<double, Algorithm>::second);
   return found;

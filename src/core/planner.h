@@ -13,7 +13,4 @@ std::vector<Algorithm> candidates(const Workload& work, const Gpu& gpu);
 /// The first of `candidates`. Each thread remembers its recent answers.
 Algorithm plan(const Workload& work, const Gpu& gpu);
 
-/// In microseconds.
-double estimate(const Workload& work, const Algorithm& algorithm, const Gpu& gpu);
-
 }  // namespace blockscale

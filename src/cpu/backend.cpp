@@ -10,6 +10,12 @@ namespace {
 
 constexpr std::string_view kReference = "reference";
 
+void require_known(std::string_view algorithm) {
+  if (!algorithm.empty() && algorithm != kReference) {
+    Argument{"linear", "algorithm"}.refuse("be 'reference' on the CPU", "'" + std::string(algorithm) + "'");
+  }
+}
+
 template <class Function>
 void parallel_for(int64_t batch, int64_t count, Function function) {
 #pragma omp parallel for collapse(2)
@@ -110,15 +116,15 @@ class CpuBackend final : public Backend {
   std::vector<std::string> algorithms(const Problem& /*problem*/) const override { return {std::string(kReference)}; }
 
   int64_t workspace_bytes(const Problem& /*problem*/, std::string_view algorithm) const override {
-    if (!algorithm.empty() && algorithm != kReference) {
-      Argument{"linear", "algorithm"}.refuse("be 'reference' on the CPU", "'" + std::string(algorithm) + "'");
-    }
+    require_known(algorithm);
     return 0;
   }
 
-  void linear(const Problem& problem, std::string_view /*algorithm*/, void* /*workspace*/,
-              Stream /*stream*/) const override {
+  int64_t linear(const Problem& problem, std::string_view algorithm, void* /*workspace*/,
+                 Stream /*stream*/) const override {
+    require_known(algorithm);
     cpu::reference_linear(problem);
+    return 0;
   }
 
   std::vector<std::string> kernels() const override { return {"cpu: reference"}; }

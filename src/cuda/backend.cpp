@@ -33,9 +33,9 @@ class Route {
     const auto* w = std::get_if<QuantizedMatrix>(&problem.w);
     const Output& output = problem.output;
     work_.out_dtype = output.out.dtype;
-    work_.can_store_boxes = size_of(output.out.dtype) == 2 && output.out.has_aligned_rows(16) && work_.n % 8 == 0 &&
-                            output.out.strides.row <= kMaxExtent && output.row_scale.data == nullptr &&
-                            output.row_scale.value == 1;
+    work_.has_plain_output = size_of(output.out.dtype) == 2 && output.out.has_aligned_rows(16) && work_.n % 8 == 0 &&
+                             output.out.strides.row <= kMaxExtent && output.row_scale.data == nullptr &&
+                             output.row_scale.value == 1;
     work_.is_prepared = w == nullptr;
     work_.can_stream = work_.terms == 1 && (w == nullptr || gpu::can_stream(*w));
     algorithm_ = algorithm.empty() ? plan(work_, gpu_) : find(algorithm);
@@ -75,25 +75,8 @@ class Route {
 
  private:
   Algorithm find(std::string_view name) const {
-    int knob[4] = {};
-    unsigned long long* trace = nullptr;
-    if (auto at = name.find('@'); at != name.npos) {
-      sscanf(std::string(name.substr(at + 1)).c_str(), "%d,%d,%d,%d,%p", knob, knob + 1, knob + 2, knob + 3,
-             (void**)&trace);
-      name = name.substr(0, at);
-    }
-    thread_local Workload last_work;
-    thread_local std::string last_name;
-    thread_local Algorithm last;
-    if (last_work == work_ && last_name == name) {
-      std::copy_n(knob, 4, last.knob);
-      last.trace = trace;
-      return last;
-    }
-    for (Algorithm algorithm : candidates(work_, gpu_)) {
-      std::copy_n(knob, 4, algorithm.knob);
-      algorithm.trace = trace;
-      if (algorithm.name() == name) return last_work = work_, last_name = name, last = algorithm;
+    for (const Algorithm& algorithm : candidates(work_, gpu_)) {
+      if (algorithm.name() == name) return algorithm;
     }
     Argument{"linear", "algorithm"}.refuse("be one that `algorithms` lists for this call",
                                            "'" + std::string(name) + "'");
@@ -214,8 +197,11 @@ class CudaBackend final : public Backend {
     return Route(problem, algorithm).workspace_bytes();
   }
 
-  void linear(const Problem& problem, std::string_view algorithm, void* workspace, Stream stream) const override {
-    Route(problem, algorithm).run(workspace, stream);
+  int64_t linear(const Problem& problem, std::string_view algorithm, void* workspace, Stream stream) const override {
+    const Route route(problem, algorithm);
+    if (workspace == nullptr && route.workspace_bytes() > 0) return route.workspace_bytes();
+    route.run(workspace, stream);
+    return 0;
   }
 
   std::vector<std::string> kernels() const override {

@@ -130,18 +130,18 @@ class Expected:
             )
 
 
-def one_of_each_kernel(x, w):
+def one_of_each_kernel(x, w, **keywords):
     """The best algorithm of each kernel, tile width and way of finishing."""
     kinds = {}
-    for name in bs.algorithms(x, w):
-        kinds.setdefault((name.split("x")[0], "split" in name), name)
+    for name in bs.algorithms(x, w, **keywords):
+        kinds.setdefault((name.split("x")[0], "split" in name, "ways" in name), name)
     return list(kinds.values()) or [None]
 
 
 def every_way(x, q, bias=None, **keywords):
     """Yields a name and the result, for both layouts of the weight and each kernel."""
     for label, w in (("standard", q), ("prepared", bs.prepare(q))):
-        for algorithm in one_of_each_kernel(x, w):
+        for algorithm in one_of_each_kernel(x, w, **keywords):
             y = bs.linear(x, w, bias, algorithm=algorithm, **keywords)
             yield f"{label} {algorithm}", y
             y.fill_(torch.nan)  # The next result is likely to get the same memory.

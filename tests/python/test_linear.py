@@ -50,7 +50,7 @@ def test_every_algorithm(format, dtype, m, n, k):
     w = bs.prepare(q)
     runs = [(w, name) for name in bs.algorithms(x, w)] + [(q, name) for name in one_of_each_kernel(x, q)]
     for index, (weight, name) in enumerate(runs):
-        out = torch.full((m, n), torch.nan, device="cuda", dtype=dtype if index % 3 == 0 else torch.float32)
+        out = torch.full((m, n), torch.nan, device="cuda", dtype=dtype if index % 3 != 0 else torch.float32)
         expected.check(bs.linear(x, weight, bias, out=out, algorithm=name), name)
 
 

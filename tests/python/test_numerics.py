@@ -103,8 +103,18 @@ def test_long_sums_of_positive_terms(format, dtype, m, k, device):
     q = bs.quantize(torch.randn(4, k, device=device).abs(), format)
     x = torch.randn(m, k, device=device, dtype=dtype).abs()
     expected, w = Expected(x, q), bs.prepare(q)
-    for name in bs.algorithms(x, w):
+    for name in bs.algorithms(x, w, out_dtype=torch.float32):
         expected.check(bs.linear(x, w, algorithm=name, out_dtype=torch.float32), name)
+
+
+@half_types
+@few_and_many
+@pytest.mark.parametrize("k", [4096, 8192, 40960])
+def test_small_terms_after_a_large_one(dtype, m, k, device):
+    """Each is just too small for the tensor cores to add to the first, so together they must not be left to them."""
+    x = torch.full((m, k), 0.95 * 2**-15, device=device, dtype=dtype)
+    x[:, 0] = 2**10
+    check_every_way(x, ones((70, k), "mxfp4", device))
 
 
 @formats

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import blockscale as bs
 import pytest
 import torch
-from oracle import Expected, ones, random_weight, raw
+from oracle import Expected, one_of_each_kernel, ones, random_weight, raw
 
 pytestmark = pytest.mark.gpu
 rows = pytest.mark.parametrize("m", [1, 16, 48, 600])
@@ -87,6 +87,17 @@ def test_each_call_reads_the_output_of_the_last(m, layout):
     for _ in range(5):
         graph.replay()
     assert torch.equal(a, start.roll(200, 1))
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp8"])
+@pytest.mark.parametrize("m", [8, 13, 64])
+def test_stages_are_not_refilled_while_they_are_read(format, m):
+    """With few blocks and everything in L2, a copy lands as soon after its request as it ever can."""
+    q, x = random_weight((77, 4096), format, "cuda"), randn(m, 4096)
+    for w in (q, bs.prepare(q)):
+        for name in one_of_each_kernel(x, w):
+            results = torch.stack([bs.linear(x, w, algorithm=name) for _ in range(100)])
+            assert (results == results[0]).all(), name
 
 
 def test_threads_with_their_own_streams():

@@ -23,9 +23,13 @@ def relative_error(y: torch.Tensor, expected: torch.Tensor) -> float:
     return float((y.double() - expected).norm() / expected.norm())
 
 
+def copies_of(weight_bytes: int) -> int:
+    return min(int(ROTATED_BYTES // weight_bytes) + 1, MOST_COPIES)
+
+
 def _load_copies(name: str, q: QuantizedTensor, dtype: torch.dtype, rows: Sequence[int]) -> list[Multiply]:
     weight_bytes = q.shape.numel() * dtype.itemsize if name == "torch" else q.nbytes
-    count = min(int(ROTATED_BYTES // weight_bytes) + 1, MOST_COPIES) if q.device.type == "cuda" else 1
+    count = copies_of(weight_bytes) if q.device.type == "cuda" else 1
     return [copy for _ in range(count) if (copy := CONTENDERS[name](q, dtype, rows)) is not None]
 
 

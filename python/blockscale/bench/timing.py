@@ -38,14 +38,14 @@ def _capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
     return graph
 
 
-def in_graph(calls: Sequence[Call]) -> float:
-    """Microseconds a call: the median of several replays of a CUDA graph that runs through `calls` for about 1 ms."""
+def in_graph(calls: Sequence[Call], microseconds: float = GRAPH_MICROSECONDS, replays: int = REPLAYS) -> float:
+    """Microseconds a call: the median of several replays of a CUDA graph that repeats `calls` for `microseconds`."""
     graph = _capture(calls)
-    laps = min(int(GRAPH_MICROSECONDS / _replay(graph, 1)[0]), MOST_GRAPH_CALLS // len(calls))
+    laps = min(int(microseconds / _replay(graph, 1)[0]), MOST_GRAPH_CALLS // len(calls)) if microseconds else 1
     if laps > 1:
         calls = list(calls) * laps
         graph = _capture(calls)
-    return statistics.median(_replay(graph, REPLAYS)) / len(calls)
+    return statistics.median(_replay(graph, replays)) / len(calls)
 
 
 def interleaved(calls: Sequence[Call]) -> float:

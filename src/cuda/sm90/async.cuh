@@ -15,18 +15,6 @@ using FullBarrier = cutlass::arch::ClusterTransactionBarrier;
 using EmptyBarrier = cutlass::arch::ClusterBarrier;
 using CacheHint = cute::TMA::CacheHintSm90;
 
-__device__ inline void trace(unsigned long long* t, int slot, bool who) {
-  if (t != nullptr && who) {
-    unsigned long long now;
-    unsigned sm;
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-    asm volatile("mov.u32 %0, %%smid;" : "=r"(sm));
-    t[blockIdx.x * 32 + slot * 2] = now;
-    t[blockIdx.x * 32 + slot * 2 + 1] = clock64();
-    t[blockIdx.x * 32 + 31] = sm;
-  }
-}
-
 __device__ inline uint8_t* dynamic_shared() {
   extern __shared__ __align__(1024) uint8_t bytes[];
   return static_cast<uint8_t*>(__cvta_shared_to_generic(uniform(cute::cast_smem_ptr_to_uint(bytes))));
@@ -53,9 +41,10 @@ struct RingPosition {
   int stage = 0;
   uint32_t phase = 0;
 
-  __device__ void advance(int stages) {
-    if (++stage == stages) {
-      stage = 0;
+  __device__ void advance(int stages, int step = 1) {
+    stage += step;
+    if (stage >= stages) {
+      stage -= stages;
       phase ^= 1;
     }
   }
@@ -67,6 +56,7 @@ struct Ring {
   uint8_t* data;
   int stage_bytes;
   int stages;
+  int step = 1;  ///< it takes every `step`th stage, and `stages` is a multiple of that
   RingPosition position{};
 
   /// Run by a warp. Keeps the ring's constants in registers.
@@ -85,40 +75,42 @@ struct Ring {
   /// Moves on, and returns the stage that it left.
   __device__ int advance() {
     const int left = position.stage;
-    position.advance(stages);
+    position.advance(stages, step);
     return left;
   }
 
-  /// Run by a warp that has read the stage.
+  /// Run by a warp that has already used all that it read of the stage. An arrival can overtake loads that are still
+  /// queued, and the next copy would then change what they return.
   __device__ void release(int stage) const {
     if (cute::elect_one_sync()) barriers.empty[stage].arrive();
   }
+
+  /// Run by a warp whose loads from the current stage may still be queued.
+  __device__ void finish_reading() {
+    cutlass::arch::fence_view_async_shared();
+    __syncwarp();
+    release(advance());
+  }
 };
 
-/// Applies a `Pacing` to the loader of a ring of weights.
+/// Limits the stages that a loader has in flight.
 class Pacer {
  public:
-  __device__ Pacer(Pacing pacing, int total_stages, int mode) : pacing_(pacing), left_(total_stages), mode_(mode) {}
+  __device__ explicit Pacer(int in_flight) : credit_(in_flight) {}
 
   /// Returns when the ring's current stage may be requested.
   __device__ void wait_for_turn(const Ring& ring) {
-    if (left_ <= pacing_.lead && mode_ == 0) cudaTriggerProgrammaticLaunchCompletion();
-    if (left_ <= pacing_.lead && mode_ == 1 && *flag_) cudaTriggerProgrammaticLaunchCompletion();
-    --left_;
-    if (pacing_.in_flight > 0) {
-      --pacing_.in_flight;
+    if (credit_ > 0) {
+      --credit_;
     } else {
       ring.barriers.full[oldest_.stage].wait(oldest_.phase);
       oldest_.advance(ring.stages);
     }
     ring.wait_until_empty();
   }
-  volatile int* flag_;
 
  private:
-  Pacing pacing_;
-  int left_;
-  int mode_;
+  int credit_;
   RingPosition oldest_;
 };
 

@@ -13,12 +13,12 @@ void with_tokens(int tokens, Function function) {
   }(std::make_index_sequence<Tiles.size()>());
 }
 
-template <class E, class X, int Tokens, int Warps>
+template <class E, class X, int Tokens>
 void stream_any_layout(const Multiplication& job, Stream stream) {
   if (const auto* prepared = std::get_if<PreparedMatrix>(&job.w)) {
-    launch_stream<StreamConfig<E, X, PreparedSource, Tokens, Warps>>(job, *prepared, stream);
+    launch_stream<StreamConfig<E, X, PreparedSource, Tokens>>(job, *prepared, stream);
   } else {
-    launch_stream<StreamConfig<E, X, StandardSource, Tokens, Warps>>(job, std::get<QuantizedMatrix>(job.w), stream);
+    launch_stream<StreamConfig<E, X, StandardSource, Tokens>>(job, std::get<QuantizedMatrix>(job.w), stream);
   }
 }
 
@@ -29,10 +29,8 @@ void multiply(const Multiplication& job, Stream stream) {
   const int tokens = job.algorithm.tokens;
   if (job.algorithm.kernel == Kernel::kWgmma) {
     with_tokens<kWgmmaTokens>(tokens, [&](auto n) { launch_wgmma<WgmmaConfig<E, X, n>>(job, stream); });
-  } else if (job.algorithm.groups == 4) {
-    launch_stream<StreamConfig<E, X, PreparedSource, 8, 16>>(job, std::get<PreparedMatrix>(job.w), stream);
   } else {
-    with_tokens<kStreamTokens>(tokens, [&](auto n) { stream_any_layout<E, X, n, 8>(job, stream); });
+    with_tokens<kStreamTokens>(tokens, [&](auto n) { stream_any_layout<E, X, n>(job, stream); });
   }
 }
 

@@ -10,13 +10,32 @@ template <class Config>
 struct Tokens {
   uint2 b[Config::kTiles][2][4][Config::kTerms];
 
-  /// `offsets` lead to the lane's two steps in each tile. `cols` of the lane's columns are inside x, and if the atom
-  /// is ragged the rest must read as zero.
-  __device__ Tokens(const uint8_t* stage, const int (&offsets)[Config::kTiles][2], bool is_ragged, int cols, int t) {
+  /// A lane's columns are four parts of 16 bytes. If all lanes read them in the same order, the eight that share a
+  /// cycle meet in two groups of banks. With two tiles that costs more than to read part `i ^ twist` and swap back.
+  __device__ static int twist(int g, int t) {
+    return Config::kTiles == 1 ? 0 : (t >> 1 ^ Config::Source::first_step(t)) * 2 + g % 2;
+  }
+
+  /// `offsets` lead to the part that the lane reads first in each tile. `cols` of the lane's columns are inside x, and
+  /// if the atom is ragged the rest must read as zero.
+  __device__ void load(const uint8_t* stage, const int (&offsets)[Config::kTiles], bool is_ragged, int cols, int t,
+                       int twist) {
     Words parts[Config::kTiles][4];
 #pragma unroll
     for (int i = 0; i < Config::kTiles * 4; ++i) {
-      parts[i / 4][i % 4] = load_as<Words>(stage + offsets[i / 4][i / 2 % 2] + i % 2 * 16);
+      parts[i / 4][i % 4] = load_as<Words>(
+          stage + (Config::kTiles == 1 ? (offsets[0] ^ (i & 2) * 16) + i % 2 * 16 : offsets[i / 4] ^ i % 4 * 16));
+    }
+    if constexpr (Config::kTiles > 1) {
+#pragma unroll
+      for (Words(&tile)[4] : parts) {
+        swap_if(twist & 1, tile[0], tile[1]);
+        swap_if(twist & 1, tile[2], tile[3]);
+        if constexpr (!Config::Source::kIsPrepared) {
+          swap_if(twist & 2, tile[0], tile[2]);
+          swap_if(twist & 2, tile[1], tile[3]);
+        }
+      }
     }
     if (is_ragged) [[unlikely]] {
 #pragma unroll
@@ -41,6 +60,15 @@ struct Tokens {
           }
         }
       }
+    }
+  }
+
+  __device__ static void swap_if(bool wanted, Words& a, Words& b) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t first = a.word[i];
+      a.word[i] = wanted ? b.word[i] : first;
+      b.word[i] = wanted ? first : b.word[i];
     }
   }
 
@@ -86,15 +114,20 @@ __device__ __forceinline__ void add_product(const Share<typename Config::E>& sha
   }
 }
 
-/// Applies the scales in the way that is exact for them.
+/// Whether an MX scale cannot be folded into its weights.
 template <class Config>
-__device__ __forceinline__ void add_atom(const Share<typename Config::E>& share, const Tokens<Config>& x, int t,
-                                         float4 (&totals)[Config::kTiles]) {
+__device__ inline bool is_outside_window(uint32_t scale) {
+  using Range = typename Config::Source::Decode::Range;
+  return scale - Range::kBottom > Range::kTop - Range::kBottom;
+}
+
+template <class Config>
+__device__ __forceinline__ void add_folded(const Share<typename Config::E>& share, const Tokens<Config>& x, int t,
+                                           float4 (&totals)[Config::kTiles]) {
   using E = typename Config::E;
   using Decode = typename Config::Source::Decode;
-  using Range = typename Decode::Range;
   const RawScales scales = share.scales;
-  const float restore = Decode::restoring_factor(Range::kTop);
+  const float restore = Decode::restoring_factor(Decode::Range::kTop);
   if constexpr (E::kIsNvfp4) {
     const int first = Config::Source::first_step(t);
     const uint2 multipliers{Decode::nvfp4_multipliers(scales, first), Decode::nvfp4_multipliers(scales, first ^ 1)};
@@ -102,26 +135,56 @@ __device__ __forceinline__ void add_atom(const Share<typename Config::E>& share,
   } else if constexpr (E::kIsBlockwise) {
     add_product(share, x, {Decode::kUnit, Decode::kUnit}, bits_as<float2>(scales), totals);
   } else {
-    const auto is_outside = [](uint32_t scale) { return scale - Range::kBottom > Range::kTop - Range::kBottom; };
-    if (__any_sync(~0U, is_outside(scales.top) || is_outside(scales.bottom))) [[unlikely]] {
-      // Zero blocks usually have the least scale, and any finite multiplier suits them.
-      const uint2 nonzero = Config::Source::nonzero(share);
-      const auto matters = [&](uint32_t scale, uint32_t any) {
-        return is_outside(scale) && (any || scale == E8M0::kNan);
-      };
-      if (__any_sync(~0U, matters(scales.top, nonzero.x) || matters(scales.bottom, nonzero.y))) {
+    const uint32_t multipliers = Decode::exponent_multipliers(scales, both_halves(Decode::Range::kTop));
+    add_product(share, x, {multipliers, multipliers}, {restore, restore}, totals);
+  }
+}
+
+/// For MX scales of any size: multiplies the bare codes of one block at a time, and scales their sums in fp32.
+template <class Config>
+__device__ __forceinline__ void add_exactly(const Share<typename Config::E>& share, const Tokens<Config>& x, int t,
+                                            float4 (&totals)[Config::kTiles]) {
 #pragma unroll 1
-        for (int block = 0; block < 4; ++block) {
-          const uint32_t only = block == t ? Decode::kUnit : 0;
-          const auto scale_of = [&](uint32_t own) { return E8M0::decode(__shfl_sync(~0U, own, block, 4)); };
-          add_product(share, x, {only, only}, {scale_of(scales.top), scale_of(scales.bottom)}, totals);
-        }
+  for (int block = 0; block < 4; ++block) {
+    // Masking the multiplier would do too, but then all the decoding moves out of this loop and spills.
+    Share<typename Config::E> only = share;
+#pragma unroll
+    for (int j = 0; j < 2 * Config::E::kBits; ++j) only.codes[j % 2][j / 8].word[j / 2 % 4] &= block == t ? ~0U : 0;
+    constexpr uint32_t kUnit = Config::Source::Decode::kUnit;
+    const auto scale_of = [&](uint32_t own) { return E8M0::decode(__shfl_sync(~0U, own, block, 4)); };
+    add_product(only, x, {kUnit, kUnit}, {scale_of(share.scales.top), scale_of(share.scales.bottom)}, totals);
+  }
+}
+
+/// Applies the scales in the quickest way that is exact for them.
+template <class Config, int Atoms>
+__device__ __forceinline__ void add_atoms(const Share<typename Config::E> (&shares)[Atoms],
+                                          const Tokens<Config> (&x)[Atoms], int t, float4 (&totals)[Config::kTiles]) {
+  if constexpr (Config::E::kIsMx) {
+    bool outside = false;
+#pragma unroll
+    for (const auto& share : shares)
+      outside |= is_outside_window<Config>(share.scales.top) | is_outside_window<Config>(share.scales.bottom);
+    if (__any_sync(~0U, outside)) [[unlikely]] {
+      // Zero blocks usually have the least scale, and any finite multiplier suits them.
+      const auto matters = [](uint32_t scale, uint32_t nonzero) {
+        return is_outside_window<Config>(scale) && (nonzero != 0 || scale == E8M0::kNan);
+      };
+      outside = false;
+#pragma unroll
+      for (const auto& share : shares) {
+        const uint2 nonzero = Config::Source::nonzero(share);
+        outside |= matters(share.scales.top, nonzero.x) | matters(share.scales.bottom, nonzero.y);
+      }
+      if (__any_sync(~0U, outside)) {
+#pragma unroll
+        for (int i = 0; i < Atoms; ++i) add_exactly(shares[i], x[i], t, totals);
         return;
       }
     }
-    const uint32_t multipliers = Decode::exponent_multipliers(scales, both_halves(Range::kTop));
-    add_product(share, x, {multipliers, multipliers}, {restore, restore}, totals);
   }
+#pragma unroll
+  for (int i = 0; i < Atoms; ++i) add_folded(shares[i], x[i], t, totals);
 }
 
 }  // namespace blockscale::gpu

@@ -10,7 +10,7 @@
 
 namespace blockscale::gpu {
 
-/// A stage is consecutive atoms of one strip, one for each warp.
+/// A stage is consecutive atoms of one strip, one or two for each warp.
 struct StageIndex {
   int batch;
   int strip;
@@ -30,9 +30,10 @@ struct Share {
   RawScales scales;
 };
 
-template <class E, int Warps>
+template <class E, StreamShape Shape>
 struct PreparedSource {
   using Decode = Codec<E, BFloat16>;
+  static constexpr int kAtoms = Shape.stage_atoms();
   static constexpr bool kIsPrepared = true;
   static constexpr int kArrivals = 1;
 
@@ -47,14 +48,14 @@ struct PreparedSource {
 
   __device__ void fetch(StageIndex at, const Ring& ring, int /*lane*/) const {
     const int64_t atom = (int64_t{at.batch} * batch_strips + at.strip) * layout.chunks + at.chunk;
-    const int bytes = min(Warps, layout.chunks - at.chunk) * layout.atom_bytes;
+    const int bytes = min(kAtoms, layout.chunks - at.chunk) * layout.atom_bytes;
     if (cute::elect_one_sync()) {
       ring.full().arrive_and_expect_tx(bytes);
       copy_bytes(atoms + atom * layout.atom_bytes, ring.stage(), bytes, ring.full(), CacheHint::EVICT_FIRST);
     }
   }
 
-  /// Which of its two steps a lane takes first. In this order neither the cells nor x have bank conflicts.
+  /// Which of its two steps a lane takes first. In this order the cells have no bank conflicts.
   __device__ static int first_step(int t) { return t >> 1; }
 
   __device__ ShareOffsets locate(int warp, int g, int t) const {
@@ -65,7 +66,9 @@ struct PreparedSource {
   }
 
   /// `codes[h]` is the step that the lane takes as its `h`th.
-  __device__ Share<E> load(const uint8_t* stage, ShareOffsets offsets) const {
+  __device__ Share<E> load(const uint8_t* stage, ShareOffsets offsets, int atom) const {
+    stage += atom * kStreamWarps *
+             (Atom<E>::kCodeBytes + (E::kIsBlockwise ? layout.scale_bytes : kStripRows * kAtomCols / E::kBlock));
     Share<E> share;
     share.scales = prepared_scales<E>(stage + offsets.scales, layout.scale_bytes);
 #pragma unroll
@@ -78,18 +81,19 @@ struct PreparedSource {
     return share;
   }
 
+  __device__ static Fragment decode_word(const Share<E>& share, int h, int word) {
+    if constexpr (E::kBits == 4) {
+      return Decode::from_fp4(share.codes[h][0].word[word]);
+    } else {
+      return Decode::from_fp8(share.codes[h][0].word[word], share.codes[h][1].word[word]);
+    }
+  }
+
   /// The `i`th of the four MMAs of a step: its weights, and the two registers of x that go with them. Taking half of
   /// each of two words gives four consecutive columns, so x needs no rearranging.
   __device__ static Fragment weights(const Share<E>& share, int h, int i) {
-    const auto decode = [&](int word) {
-      if constexpr (E::kBits == 4) {
-        return Decode::from_fp4(share.codes[h][0].word[word]);
-      } else {
-        return Decode::from_fp8(share.codes[h][0].word[word], share.codes[h][1].word[word]);
-      }
-    };
-    const Fragment first = decode(i % 2 * 2);
-    const Fragment second = decode(i % 2 * 2 + 1);
+    const Fragment first = decode_word(share, h, i % 2 * 2);
+    const Fragment second = decode_word(share, h, i % 2 * 2 + 1);
     const int half = i / 2 * 2;
     return {first.reg[half], first.reg[half + 1], second.reg[half], second.reg[half + 1]};
   }
@@ -109,30 +113,32 @@ struct PreparedSource {
 
   /// Nonzero if the lane's top or bottom row has a code that is not zero.
   __device__ static uint2 nonzero(const Share<E>& share) {
-    uint2 any{};
+    // Decoding only moves bits, so it can follow the OR.
+    Share<E> merged{};
 #pragma unroll
-    for (int j = 0; j < 8; ++j) {
-      const Fragment fragment = weights(share, j / 4, j % 4);
-      any.x |= fragment.reg[0] | fragment.reg[2];
-      any.y |= fragment.reg[1] | fragment.reg[3];
-    }
-    return {any.x & 0x7FFF7FFF, any.y & 0x7FFF7FFF};
+    for (int j = 0; j < 8 * Atom<E>::kCellsPerStep; ++j)
+      merged.codes[0][j / 8].word[0] |= share.codes[j / 4 % 2][j / 8].word[j % 4];
+    const Fragment any = decode_word(merged, 0, 0);
+    return {(any.reg[0] | any.reg[2]) & 0x7FFF7FFF, (any.reg[1] | any.reg[3]) & 0x7FFF7FFF};
   }
 };
 
 /// A stage holds 16 rows of codes, which TMA brings, and then 16 rows of scales, which the lanes copy as aligned
 /// words. Both read zeros past the end of a row.
-template <class E, int Warps>
+template <class E, StreamShape Shape>
 struct StandardSource {
   using Decode = Codec<E, BFloat16>;
+  static constexpr int kAtoms = Shape.stage_atoms();
   static constexpr bool kIsPrepared = false;
   static constexpr int kArrivals = 1 + 32;
   static constexpr int kAtomRowBytes = kAtomCols * E::kBits / 8;
-  static constexpr int kRowBytes = Warps * kAtomRowBytes;
-  static constexpr int kScalePitch = StreamShape{Warps}.scale_pitch();
+  static constexpr int kRowBytes = kAtoms * kAtomRowBytes;
+  static constexpr int kScalePitch = Shape.scale_pitch();
   static constexpr int kScaleBytes = E::BlockScale::kBits / 8;
   static constexpr int kAtomScaleBytes = kAtomCols / E::kBlock * kScaleBytes;
-  static_assert(Warps == 8, "half a warp copies a row of scales");
+  /// Lanes that copy one row of scales. MX rows may need one more word than they fill.
+  static constexpr int kRowLanes = 2 * kAtoms;
+  static constexpr int kRowsAtOnce = 32 / kRowLanes;
 
   CUtensorMap map;
   QuantizedMatrix w;
@@ -176,19 +182,19 @@ struct StandardSource {
       ring.full().arrive_and_expect_tx(kStripRows * kRowBytes);
       copy_box(map, box(at), ring.stage(), ring.full(), CacheHint::EVICT_FIRST);
     }
-    // Half a warp copies a row. Rows past the last keep whatever the stage held: their codes are zero.
-    const int word = lane % 16 * 4;
+    // Rows past the last keep whatever the stage held: their codes are zero.
+    const int word = lane % kRowLanes * 4;
     const int bytes_left = blocks * kScaleBytes - at.chunk * kAtomScaleBytes - word;
-    const int rows_left = static_cast<int>(w.shape.rows) - at.strip * kStripRows - lane / 16;
-    const uint8_t* from = scale_at(at, word) + lane / 16 * scale_row_bytes;
+    const int rows_left = static_cast<int>(w.shape.rows) - at.strip * kStripRows - lane / kRowLanes;
+    const uint8_t* from = scale_at(at, word) + lane / kRowLanes * scale_row_bytes;
     const uint32_t to =
-        cute::cast_smem_ptr_to_uint(ring.stage() + kStripRows * kRowBytes + lane / 16 * kScalePitch + word);
-    const int skews[2] = {skew(lane / 16), skew(lane / 16 + 2)};
+        cute::cast_smem_ptr_to_uint(ring.stage() + kStripRows * kRowBytes + lane / kRowLanes * kScalePitch + word);
+
 #pragma unroll
-    for (int row = 0; row < kStripRows; row += 2, from += 2 * scale_row_bytes) {
-      const int own_skew = skews[row / 2 % 2];
+    for (int row = 0; row < kStripRows; row += kRowsAtOnce, from += kRowsAtOnce * scale_row_bytes) {
+      const int own_skew = skew(row % 4 + lane / kRowLanes);
       const int bytes = E::kIsBlockwise ? (bytes_left > 0 ? 4 : 0) : __vimin_s32_relu(bytes_left + own_skew, 4);
-      const int is_wanted = row < rows_left && word < Warps * kAtomScaleBytes + own_skew;
+      const int is_wanted = row < rows_left && word < kAtoms * kAtomScaleBytes + own_skew;
       asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async.ca.shared.global [%0], [%1], 4, %2; }"
                    :
                    : "r"(to + row * kScalePitch), "l"(from - own_skew), "r"(bytes), "r"(is_wanted)
@@ -206,7 +212,9 @@ struct StandardSource {
   }
 
   /// `codes[half]` is the top or the bottom row.
-  __device__ Share<E> load(const uint8_t* stage, ShareOffsets offsets) const {
+  __device__ Share<E> load(const uint8_t* stage, ShareOffsets offsets, int atom) const {
+    offsets.scales += atom * kStreamWarps * kAtomScaleBytes;
+    offsets.codes[0] += atom * kStreamWarps * kAtomRowBytes;
     using Bits = typename Atom<E>::ScaleBits;
     Share<E> share;
     share.scales = {load_as<Bits>(stage + offsets.scales), load_as<Bits>(stage + offsets.scales + 8 * kScalePitch)};

@@ -30,15 +30,13 @@ struct WgmmaParams {
   const uint8_t* row_states;
   int batch_strips;  ///< zero if the batch shares one weight
   int groups;
+  int ways;
   int split;
   int x_chunks;  ///< those of w, times the terms of x
   bool x_is_batched;
   bool reads_early;
   bool is_exact;
   bool has_plain_output;
-  int trigger;
-  int turn;
-  unsigned long long* trace;
 };
 
 struct WgmmaHeader {
@@ -72,8 +70,7 @@ class WgmmaBlock {
   }
 
   __device__ void initialize(int warp) {
-    trace(params_.trace, 0, threadIdx.x == 0);
-    const int loader = warp - params_.groups * 4;
+    const int loader = warp - params_.groups * params_.ways * 4;
     if (loader == 0) cute::prefetch_tma_descriptor(&params_.w_map);
     if (loader == 1) cute::prefetch_tma_descriptor(&params_.x_map);
     if (loader < 0 && !launch_.stores_boxes && cute::elect_one_sync()) {
@@ -84,21 +81,21 @@ class WgmmaBlock {
     header_.x.initialize(warp, 2, x_.stages, 1, params_.groups * 4);
     if (threadIdx.x == 0) header_.previous_has_ended = 0;
     __syncthreads();
-    trace(params_.trace, 1, threadIdx.x == 0);
   }
 
   /// Run by a warp. It also brings to L2 what the multiplying warps read of each tile's columns.
   __device__ void load_weights(int lane) {
-    if (params_.trigger == 2) cudaTriggerProgrammaticLaunchCompletion();
     if (!params_.reads_early) cudaGridDependencySynchronize();
     const CacheHint hint = launch_.token_tiles == 1 ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
     const unsigned tiles =
         ceil_div(params_.scheduler.tiles - cute::cluster_id_in_grid().x, cute::cluster_grid_dims().x);
-    Pacer pacer(launch_.pacing, tiles * chunks_, params_.trigger == 0 ? 1 : params_.trigger == 1 ? 0 : 2);
-    pacer.flag_ = &header_.previous_has_ended;
+    Pacer pacer(launch_.in_flight);
+    int64_t until_next_kernel = int64_t{tiles} * chunks_ - launch_.lead;
     for_each_tile([&](Tile tile) {
       int chunk = first_chunk_ % params_.layout.chunks;
       for (int i = 0; i < chunks_; ++i) {
+        // Until the previous kernel has ended, the next one would find room only on the idle SMs, and crowd onto them.
+        if (--until_next_kernel < 0 && header_.previous_has_ended) cudaTriggerProgrammaticLaunchCompletion();
         pacer.wait_for_turn(w_);
         if (cute::elect_one_sync()) {
           w_.full().arrive_and_expect_tx(w_.stage_bytes);
@@ -111,7 +108,6 @@ class WgmmaBlock {
         if (!E::kIsNvfp4 && lane < params_.groups * 4 && has_strip(tile, lane)) prefetch_to_l2(states_of(tile, lane));
       }
     });
-    trace(params_.trace, 2, lane == 0);
     cudaGridDependencySynchronize();
     cudaTriggerProgrammaticLaunchCompletion();
   }
@@ -158,16 +154,24 @@ class WgmmaBlock {
       start_store();
     }
     cute::tma_store_wait<0>();
-    trace(params_.trace, 7, launch_.stores_boxes);
   }
 
-  __device__ void multiply(int warp) {
-    w_.data += warp * params_.layout.atom_bytes;
-    Column* columns = header_.columns + warp * kStripRows;
-    bool first = true;
+  __device__ void multiply(int warp_in_block) {
+    // From here on `warp` numbers the strips of the tile.
+    const int way = Config::kIsLight ? warp_in_block / 4 & (params_.ways - 1) : 0;
+    const int warp = Config::kIsLight ? (warp_in_block / 4 >> params_.ways / 2) * 4 + warp_in_block % 4 : warp_in_block;
+    if constexpr (Config::kIsLight) {
+      x_.step = w_.step = params_.ways;
+      x_.position.stage = w_.position.stage = uniform(way);
+      chunks_ = (chunks_ - way + params_.ways - 1) >> params_.ways / 2;
+    }
+    chunks_ = uniform(chunks_);
+    w_.data += uniform(warp * params_.layout.atom_bytes);
+    Column* columns = header_.columns + warp_in_block * kStripRows;
+
     for_each_tile([&](Tile tile) {
+      tile = {uniform(tile.batch), uniform(tile.first_token), uniform(tile.first_col)};
       cudaGridDependencySynchronize();
-      trace(params_.trace, 3, threadIdx.x == 0 && first);
       const int lane = threadIdx.x % 32;
       const int n = tile.first_col + warp * kStripRows;
       const RowStates states = load_states(tile, warp, lane);
@@ -175,32 +179,24 @@ class WgmmaBlock {
       if (states.is_broken) column.scale = __uint_as_float(kFloatNan);
       if (lane < kStripRows) columns[lane] = column;
       __syncwarp();
-      if (first && params_.trace) {
-        x_.wait_until_full();
-        w_.wait_until_full();
-        trace(params_.trace, 4, threadIdx.x == 0);
-        first = false;
-      }
 
       WarpTile<Config> own;
-      const typename WarpTile<Config>::Turns turns{warp / 4, params_.groups == 2 && params_.turn};
+      const typename WarpTile<Config>::Turns turns{warp / 4, params_.groups == 2};
       if (states.is_exact) [[unlikely]] {
         own.multiply_exactly(w_, x_, chunks_, params_.layout.scale_bytes, turns);
       } else {
         own.multiply(w_, x_, chunks_, params_.layout.scale_bytes, states.tops, turns);
       }
-      trace(params_.trace, 5, threadIdx.x == 0);
 
       if (launch_.stores_boxes) {
         finish_in_slab(own, columns, warp);
       } else {
         cute::cluster_arrive_relaxed();
         const int tokens = static_cast<int>(params_.output.out.shape.rows) - tile.first_token;
-        const Exchange<Config> exchange(x_.data, header_.arrived[warp], warp, params_.split, tokens);
+        const Exchange<Config> exchange(x_.data, header_.arrived, warp_in_block, Config::kIsLight ? params_.ways : 1,
+                                        params_.split, tokens);
         exchange.send(own);
-        trace(params_.trace, 6, threadIdx.x == 0);
         exchange.finish(params_.output, params_.has_plain_output, tile, n, columns);
-        trace(params_.trace, 7, threadIdx.x == 0);
       }
     });
   }
@@ -271,11 +267,12 @@ class WgmmaBlock {
 };
 
 template <class Config>
-__global__ __launch_bounds__(Config::kMaxThreads, 1) void wgmma_kernel(const __grid_constant__ WgmmaParams params) {
+__global__ __launch_bounds__(Config::kMaxThreads,
+                             Config::kBlocksPerSm) void wgmma_kernel(const __grid_constant__ WgmmaParams params) {
   const int warp = uniform(threadIdx.x / 32);
   WgmmaBlock<Config> block(params, dynamic_shared());
   block.initialize(warp);
-  const int loader = warp - params.groups * 4;
+  const int loader = warp - params.groups * params.ways * 4;
   if (loader >= 0) {
     if constexpr (!Config::kIsLight) cutlass::arch::warpgroup_reg_dealloc<Config::kLoaderRegisters>();
     if (loader == 0) block.load_weights(threadIdx.x % 32);
@@ -321,17 +318,16 @@ void launch_wgmma(const Multiplication& job, Stream stream) {
       .row_states = w.row_states,
       .batch_strips = w.shape.batch > 1 ? w.layout.strips : 0,
       .groups = algorithm.groups,
+      .ways = algorithm.ways,
       .split = algorithm.split,
       .x_chunks = w.layout.chunks * job.work.terms,
       .x_is_batched = job.x.shape.batch > 1,
       .reads_early = job.work.is_prepared,
       .is_exact = algorithm.is_exact,
-      .has_plain_output = job.work.can_store_boxes,
-      .trigger = algorithm.knob[0],
-      .turn = (Config::kTokens >= 160) != (algorithm.knob[3] == 2),
-      .trace = algorithm.trace,
+      .has_plain_output = job.work.has_plain_output,
+
   };
-  const dim3 threads(algorithm.groups * kGroupThreads + Config::kLoaderThreads);
+  const dim3 threads(algorithm.groups * algorithm.ways * kGroupThreads + Config::kLoaderThreads);
   launch<wgmma_kernel<Config>>({dim3(shape.blocks), threads, shape.shared_bytes, algorithm.split}, params, stream);
 }
 

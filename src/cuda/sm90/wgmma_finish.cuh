@@ -44,38 +44,47 @@ __device__ __forceinline__ void write_slab(const WarpTile<Config>& own, const Co
 
 /// Adds up the sums of the blocks of a cluster, and writes them one at a time, so any output will do.
 ///
-/// The same warp of every block holds the same rows. They deal out the groups of 8 tokens in turn. Each sends its
-/// sums for a group to the owner's inbox, where they lie as [round][sender][lane], and the owner adds them in order.
+/// The warps that hold the same rows, one for each way of each block, are peers. They deal out the groups of 8 tokens
+/// in turn. Each sends its sums for a group to the owner's inbox, where they lie as [round][sender][lane], and the
+/// owner adds them in order.
 template <class Config>
 class Exchange {
  public:
-  __device__ Exchange(uint8_t* shared, FullBarrier& arrived, int warp, int split, int tokens)
-      : arrived_(arrived),
-        split_(uniform(split)),
-        rank_(uniform(cute::block_rank_in_cluster())),
+  /// `arrived` has a barrier for each warp. The ways of a group of rows are consecutive warpgroups.
+  __device__ Exchange(uint8_t* shared, FullBarrier* arrived, int warp, int ways, int split, int tokens)
+      : arrived_(arrived[warp]),
+        way_bits_(ways / 2),
+        way_(warp / 4 & (ways - 1)),
+        peers_(uniform(split * ways)),
+        self_(uniform(cute::block_rank_in_cluster() * ways + way_)),
         groups_(uniform(ceil_div(min(tokens, Config::kTokens), 8))),
-        first_owner_(modulo(warp, split)),
-        first_own_(rank_ - first_owner_ + (rank_ < first_owner_ ? split : 0)),
-        inbox_(reinterpret_cast<float4*>(shared) + warp * divide(Config::kTokens / 8 + split - 1, split) * split * 32 +
-               threadIdx.x % 32) {
-    const int own_groups = divide(groups_ - first_own_ + split - 1, split);
-    if (cute::elect_one_sync()) arrived.arrive_and_expect_tx(own_groups * (split - 1) * 32 * sizeof(float4));
+        first_owner_(modulo((warp / 4 >> way_bits_) * 4 + warp % 4, peers_)),
+        first_own_(self_ - first_owner_ + (self_ < first_owner_ ? peers_ : 0)),
+        inbox_quads_(divide(Config::kTokens / 8 + peers_ - 1, peers_) * peers_ * 32),
+        inbox_(reinterpret_cast<float4*>(shared) + warp * inbox_quads_ + threadIdx.x % 32) {
+    const int own_groups = divide(groups_ - first_own_ + peers_ - 1, peers_);
+    if (cute::elect_one_sync()) arrived_.arrive_and_expect_tx(own_groups * (peers_ - ways) * 32 * sizeof(float4));
   }
 
   /// The inboxes lie over the rings, so this waits until every warp of the cluster has left them and said so.
   __device__ void send(const WarpTile<Config>& own) const {
     cute::cluster_wait();
     int owner = first_owner_;
-    float4* slot = inbox_ + rank_ * 32;
+    float4* slot = inbox_ + self_ * 32;
 #pragma unroll
     for (int i = 0; i < Config::kTokens / 8; ++i) {
       const float* sums = own.sums + 4 * i;
       const float4 quad{sums[0] * own.factor.x, sums[1] * own.factor.x, sums[2] * own.factor.y, sums[3] * own.factor.y};
-      if (owner == rank_) *slot = quad;
-      send_if(owner != rank_ && i < groups_, owner, slot, quad);
-      owner = owner + 1 == split_ ? 0 : owner + 1;
-      slot += owner == first_owner_ ? split_ * 32 : 0;
+      const int warps_away = 4 * ((owner & ((1 << way_bits_) - 1)) - way_);
+      const int block = owner >> way_bits_;
+      const bool is_local = block == self_ >> way_bits_;
+      float4* to = slot + warps_away * inbox_quads_;
+      if (is_local) *to = quad;
+      send_if(!is_local && i < groups_, block, to, &arrived_ + warps_away, quad);
+      owner = owner + 1 == peers_ ? 0 : owner + 1;
+      slot += owner == first_owner_ ? peers_ * 32 : 0;
     }
+    if (way_bits_ > 0) cutlass::arch::NamedBarrier::sync(blockDim.x - Config::kLoaderThreads, kMaxGroups);
   }
 
   /// `n` is the warp's first column. A plain output is 16-bit with aligned rows, and has no scale for each row.
@@ -108,19 +117,19 @@ class Exchange {
   template <int Batch, class Function>
   __device__ void for_each_sum(Function function) const {
     const float4* slot = inbox_;
-    const int round = split_ * 32;
+    const int round = peers_ * 32;
     arrived_.wait(0);
 #pragma unroll 1
-    for (int group = first_own_; group < groups_; group += Batch * split_, slot += Batch * round) {
+    for (int group = first_own_; group < groups_; group += Batch * peers_, slot += Batch * round) {
       const float4* first[Batch];
       float4 sums[Batch];
 #pragma unroll
       for (int i = 0; i < Batch; ++i) {
-        first[i] = group + i * split_ < groups_ ? slot + i * round : slot;
+        first[i] = group + i * peers_ < groups_ ? slot + i * round : slot;
         sums[i] = *first[i];
       }
 #pragma unroll(Batch == 1 ? 4 : 1)
-      for (int sender = 1; sender < split_; ++sender) {
+      for (int sender = 1; sender < peers_; ++sender) {
 #pragma unroll
         for (int i = 0; i < Batch; ++i) {
           const float4 part = first[i][sender * 32];
@@ -128,7 +137,7 @@ class Exchange {
         }
       }
 #pragma unroll
-      for (int i = 0; i < Batch; ++i) function(group + i * split_, sums[i]);
+      for (int i = 0; i < Batch; ++i) function(group + i * peers_, sums[i]);
     }
   }
 
@@ -140,7 +149,7 @@ class Exchange {
     auto* to = reinterpret_cast<uint32_t*>(static_cast<uint16_t*>(out.data) +
                                            out.strides.offset(tile.batch, first_token, 0) + n) +
                threadIdx.x % 4;
-    const int64_t step = int64_t{uniform(out.strides.row / 8)} * (32 * split_);
+    const int64_t step = int64_t{uniform(out.strides.row / 8)} * (32 * peers_);
     const int tokens = min(static_cast<int>(out.shape.rows) - tile.first_token, Config::kTokens) - g;
     const int ends[2] = {pinned(n < out.shape.cols ? tokens : 0), pinned(n + 8 < out.shape.cols ? tokens : 0)};
     for_each_sum<std::clamp(Config::kTokens / 16, 1, 4)>([&](int group, float4 sum) {
@@ -154,9 +163,9 @@ class Exchange {
     });
   }
 
-  __device__ void send_if(bool wanted, int owner, float4* slot, float4 quad) const {
-    const uint32_t to = cute::set_block_rank(cute::cast_smem_ptr_to_uint(slot), owner);
-    const uint32_t barrier = cute::set_block_rank(cute::cast_smem_ptr_to_uint(&arrived_), owner);
+  __device__ static void send_if(bool wanted, int block, float4* slot, FullBarrier* arrived, float4 quad) {
+    const uint32_t to = cute::set_block_rank(cute::cast_smem_ptr_to_uint(slot), block);
+    const uint32_t barrier = cute::set_block_rank(cute::cast_smem_ptr_to_uint(arrived), block);
     asm volatile(
         "{ .reg .pred p; setp.ne.b32 p, %6, 0;\n"
         "@p st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1]; }"
@@ -166,11 +175,14 @@ class Exchange {
   }
 
   FullBarrier& arrived_;
-  int split_;
-  int rank_;
+  int way_bits_;
+  int way_;
+  int peers_;
+  int self_;
   int groups_;
   int first_owner_;
   int first_own_;
+  int inbox_quads_;
   float4* inbox_;
 };
 

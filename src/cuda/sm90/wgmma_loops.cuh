@@ -22,6 +22,8 @@ struct WgmmaConfig {
   static constexpr int kLoaderThreads = kShape.loader_threads();
   static constexpr int kMaxThreads = kShape.max_groups() * kGroupThreads + kLoaderThreads;
 
+  static constexpr int kBlocksPerSm = kShape.max_groups_in_half_sm() == kShape.max_groups() ? 2 : 1;
+
   /// What the loading warpgroup gives up, the others share.
   static constexpr int kLoaderRegisters = kShape.max_groups() == 2 ? 40 : 32;
   static constexpr int kMathRegisters = kShape.max_groups() == 2 ? 232 : kShape.max_groups() == 3 ? 160 : 112;
@@ -32,7 +34,7 @@ struct WgmmaConfig {
   static constexpr int kXStageSteps = kShape.x_stage_cols() / kStepCols;
 
   /// Steps decoded and issued together. Two such batches of 4 registers a step are alive at a time.
-  static constexpr int kBatchSteps = Tokens <= 32 || Tokens > 192 ? 4 : 2;
+  static constexpr int kBatchSteps = Tokens == 32 || Tokens > 192 ? 4 : 2;
 
   using Operand = std::conditional_t<Decode::kIsBf16, cute::bfloat16_t, cute::half_t>;
   using Mma = decltype(cute::SM90::GMMA::rs_op_selector<Operand, Operand, float,
@@ -49,7 +51,7 @@ class WarpTile {
   /// Two groups that share the tensor cores evenly reach the end of a chunk together, and leave them idle while both
   /// rescale. Issuing whole chunks in turn hides the rescaling of one under the MMAs of the other.
   struct Turns {
-    static constexpr bool kPays = E::kIsBlockwise && Config::kTokens >= 64;
+    static constexpr bool kPays = E::kIsBlockwise && WgmmaShape{Config::kTokens}.takes_turns();
     int group;
     bool are_taken;
 
@@ -97,6 +99,7 @@ class WarpTile {
       const Multipliers multipliers = next_multipliers;
       uint32_t multiplier = multipliers.of_step[0];
       Words words;
+      int w_in_use = 0;
       uint32_t x_address = 0;
 #pragma unroll
       for (int first = 0; first < kAtomSteps; first += kBatch) {
@@ -108,7 +111,7 @@ class WarpTile {
           if (step % kStepsPerLoad == 0) {
             words = next_words;
             if (step + kStepsPerLoad == kAtomSteps) {
-              w.release(w.advance());
+              w_in_use = w.advance();
               // After the last chunk this reads a stage that it does not own, and the values go unused.
               if (chunk + 1 < chunks) w.wait_until_full();
               next_scales = prepared_scales<E>(w.stage() + scale_offset, scale_bytes);
@@ -139,6 +142,7 @@ class WarpTile {
         cute::warpgroup_commit_batch();
         if (first + kBatch == kAtomSteps) turns.pass(chunk, chunks);
         cute::warpgroup_wait<1>();
+        if (first + kBatch == kAtomSteps) w.release(w_in_use);
         if (starts_stage) {
           if (first > 0 || chunk > 0) x.release(x_in_use);
           x_in_use = x.advance();
@@ -192,9 +196,9 @@ class WarpTile {
 #pragma unroll
           for (int c = 0; c < 4; ++c) sums[4 * i + c] = fmaf(block[c], scale[c / 2], sums[4 * i + c]);
         }
-        if ((step + 2) % Config::kXStageSteps == 0) x.release(x.advance());
+        if ((step + 2) % Config::kXStageSteps == 0) x.finish_reading();
       }
-      w.release(w.advance());
+      w.finish_reading();
     }
   }
 

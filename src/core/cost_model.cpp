@@ -1,0 +1,107 @@
+#include "core/cost_model.h"
+
+namespace blockscale {
+namespace {
+
+constexpr double kMegabyte = 1e6;
+
+/// Not fitted, because the sweep uses bf16 and prepared weights: how much more decoding these cases do, by their
+/// instruction counts.
+constexpr double kFp16Work = 1.4;
+constexpr double kStandardLayoutWork = 1.3;
+
+/// The slowest of several activities that overlap mostly hides the others.
+double overlapped(std::initializer_list<double> times) {
+  double sum = 0;
+  for (const double time : times) sum += time * time * time * time;
+  return std::sqrt(std::sqrt(sum));
+}
+
+class Estimator {
+ public:
+  Estimator(const CostModel& model, const Workload& work, const Algorithm& algorithm, const Gpu& gpu)
+      : model_(model), work_(work), algorithm_(algorithm), gpu_(gpu), layout_(work.layout()) {}
+
+  double stream() const {
+    const StreamLaunch launch = stream_launch(work_, algorithm_, gpu_);
+    const auto m = static_cast<double>(work_.m);
+    const double strips = ceil_div(layout_.strips, launch.blocks_per_matrix);
+    const double passes = std::ceil(strips / launch.strips_per_pass);
+    const double rounds = ceil_div(layout_.chunks, kStreamWarps);
+    const double atom = (is_fp4() ? model_.stream_atom_fp4 : model_.stream_atom_fp8) +
+                        (algorithm_.tokens > 8 ? model_.stream_atom_second_tile : 0);
+    const double extra_work = (is_fp16() ? kFp16Work : 1) * (work_.is_prepared ? 1 : kStandardLayoutWork);
+    const double block = strips * rounds * atom * extra_work +
+                         passes * (model_.stream_pass + rounds * m * model_.stream_round_per_token);
+    const auto waves = static_cast<double>(ceil_div(work_.batch * launch.blocks_per_matrix, gpu_.sms));
+    const double idle_memory = m * model_.stream_idle_memory_per_token;
+    const double late_start = algorithm_.half_sm ? 0 : model_.start_in_whole_sm - model_.start_in_half_sm;
+    return late_start + overlapped({model_.stream_start + waves * block, memory() + idle_memory});
+  }
+
+  double wgmma() const {
+    const bool half_sm = algorithm_.half_sm;
+    const int split = algorithm_.split;
+    const double tokens = algorithm_.tokens;
+    const int64_t tiles = tile_count(work_, algorithm_);
+    const int64_t turns = ceil_div(tiles, gpu_.clusters[split]);  // tiles that the busiest SM has a share of
+    const double together = half_sm && turns > 1 ? 2 : 1;
+    const double chunks = ceil_div(layout_.chunks * work_.terms, split);
+    const double atoms = algorithm_.groups * round_up(static_cast<int>(chunks), algorithm_.ways);
+
+    const auto load = static_cast<double>(turns);
+
+    const double megabytes = chunks * (tokens * kAtomCols * 2 + algorithm_.groups * 4 * layout_.atom_bytes) / kMegabyte;
+    const double loops = overlapped({load * atoms * wgmma_atom(algorithm_.groups * algorithm_.ways * together),
+                                     load * megabytes * model_.sm_input_per_mb,
+                                     static_cast<double>(tiles * split) * megabytes * model_.l2_per_mb});
+
+    const double outputs = tokens * algorithm_.groups;
+    const int peers = split * algorithm_.ways;
+    const double exchange = outputs * algorithm_.ways * model_.exchange_per_token_and_group;
+    const double ending = peers > 1 || !work_.has_plain_output ? exchange * std::ceil(load / together)
+                                                               : outputs * model_.store_per_token_and_group;
+    const double start =
+        (half_sm ? model_.start_in_half_sm : model_.start_in_whole_sm) + (together - 1) * model_.start_of_second_block;
+    const double between_tiles = load / together * (model_.tile + outputs * model_.tile_per_token_and_group);
+    const double idle_memory = half_sm ? model_.idle_memory_in_half_sm : model_.idle_memory_in_whole_sm;
+    const double repack = work_.is_prepared ? 0 : model_.start_in_whole_sm + 2 * memory();
+    return repack + overlapped({start + loops + between_tiles + ending, memory() + idle_memory});
+  }
+
+ private:
+  bool is_fp4() const { return info(work_.format).codes_per_byte == 2; }
+  bool is_fp16() const { return work_.x_dtype == DType::kFloat16; }
+
+  double memory() const { return static_cast<double>(layout_.bytes(work_.batch)) / kMegabyte * model_.memory_per_mb; }
+
+  /// One atom's share of the time of an SM with this many multiplying warpgroups.
+  double wgmma_atom(double groups) const {
+    const double tokens = algorithm_.tokens;
+    const double decoding = is_fp4() && is_fp16() ? kFp16Work : 1;
+    double mma = tokens * model_.mma_per_token;
+    double latency =
+        decoding * (is_fp4() ? model_.latency_fp4 : model_.latency_fp8) + tokens * model_.latency_per_token;
+    if (info(work_.format).is_blockwise()) {
+      const bool in_turns = WgmmaShape{algorithm_.tokens}.takes_turns() && algorithm_.groups == 2;
+      mma += tokens * (in_turns ? model_.rescale_per_token_in_turns : model_.rescale_per_token);
+      latency += tokens * model_.rescale_latency_per_token;
+    }
+    return overlapped({mma, decoding * (is_fp4() ? model_.issue_fp4 : model_.issue_fp8), latency / groups});
+  }
+
+  const CostModel& model_;
+  const Workload& work_;
+  const Algorithm& algorithm_;
+  const Gpu& gpu_;
+  PreparedLayout layout_;
+};
+
+}  // namespace
+
+double CostModel::estimate(const Workload& work, const Algorithm& algorithm, const Gpu& gpu) const {
+  const Estimator estimator(*this, work, algorithm, gpu);
+  return algorithm.kernel == Kernel::kStream ? estimator.stream() : estimator.wgmma();
+}
+
+}  // namespace blockscale

@@ -1,0 +1,22 @@
+find_package(GTest QUIET)
+if(NOT GTest_FOUND)
+  message(WARNING "GoogleTest was not found, so the C++ tests are skipped")
+  add_test(NAME cpp_tests_need_googletest COMMAND ${CMAKE_COMMAND} -E echo "GoogleTest was not found")
+  set_tests_properties(cpp_tests_need_googletest PROPERTIES SKIP_REGULAR_EXPRESSION "not found")
+  return()
+endif()
+
+add_executable(blockscale_tests api_test.cpp planner_test.cpp)
+target_include_directories(blockscale_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(blockscale_tests PRIVATE blockscale GTest::gtest_main)
+if(BLOCKSCALE_CUDA)
+  target_sources(blockscale_tests PRIVATE gpu_test.cpp)
+  target_link_libraries(blockscale_tests PRIVATE CUDA::cudart_static)
+endif()
+include(GoogleTest)
+gtest_discover_tests(blockscale_tests DISCOVERY_MODE PRE_TEST)
+
+# Built here so that the linters see it. tests/package.sh builds it against installed copies.
+add_executable(blockscale_example ${PROJECT_SOURCE_DIR}/examples/cpp/multiply.cpp)
+target_link_libraries(blockscale_example PRIVATE blockscale)
+add_test(NAME example COMMAND blockscale_example)

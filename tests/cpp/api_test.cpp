@@ -1,0 +1,79 @@
+// What only C++ callers can get wrong: they own the buffers. The Python tests cover the rest of the same code.
+#include <blockscale/blockscale.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+
+namespace blockscale {
+namespace {
+
+constexpr uint8_t kPoison = 0xFF;
+
+View bytes_of(std::vector<uint8_t>& bytes, const Dims& sizes) {
+  return View::contiguous(bytes.data(), DType::kUInt8, sizes);
+}
+
+class Api : public testing::Test {
+ protected:
+  std::vector<float> values = std::vector<float>(5 * 64, 3.0F);
+  std::vector<uint8_t> codes = std::vector<uint8_t>(5 * 32, kPoison);
+  std::vector<uint8_t> scales = std::vector<uint8_t>(512, kPoison);
+  View x = View::contiguous(values.data(), DType::kFloat32, {5, 64});
+  QuantizedTensor q{bytes_of(codes, {5, 32}), bytes_of(scales, {5, 4}), Format::kNvfp4};
+};
+
+TEST_F(Api, SwizzledScalesNeedWholeTiles) {
+  q.scale_layout = ScaleLayout::kSwizzled;
+  EXPECT_THROW(quantize(x, q), ValueError);
+  EXPECT_EQ(std::ranges::count(scales, kPoison), 512);
+
+  q.scales = bytes_of(scales, storage_for(x.sizes, q.format, q.scale_layout).scales);
+  quantize(x, q);
+  EXPECT_EQ(std::ranges::count(scales, 0), 512 - 5 * 4);
+}
+
+TEST_F(Api, PrepareNeedsItsBytes) {
+  quantize(x, q);
+  const int64_t needed = prepared_bytes(x.sizes, q.format);
+  std::vector<uint8_t> storage(needed + 32, kPoison);
+  EXPECT_THROW(prepare(q, bytes_of(storage, {needed - 1})), ValueError);
+  EXPECT_THROW(prepare(q, View::contiguous(storage.data() + 1, DType::kUInt8, {needed})), ValueError);
+  EXPECT_EQ(std::ranges::count(storage, kPoison), needed + 32);
+
+  prepare(q, bytes_of(storage, {needed}));
+  EXPECT_EQ(std::count(storage.begin() + needed, storage.end(), kPoison), 32);
+}
+
+TEST_F(Api, DerivesOneTensorScaleForEachRow) {
+  values[64] = -2688;
+  std::vector<float> derived(5);
+  derive_tensor_scale(x, View::contiguous(derived.data(), DType::kFloat32, {5, 1}));
+  EXPECT_EQ(derived[0], 3.0F / 2688);
+  EXPECT_EQ(derived[1], 1);
+}
+
+TEST_F(Api, RefusesViewsThatCannotBeRead) {
+  View null = x;
+  null.data = nullptr;
+  EXPECT_THROW(quantize(null, q), ValueError);
+  View backwards = x;
+  backwards.strides[0] = -64;
+  EXPECT_THROW(quantize(backwards, q), ValueError);
+  View bytes = x;
+  bytes.dtype = DType::kUInt8;
+  EXPECT_THROW(quantize(bytes, q), TypeError);
+  EXPECT_THROW((Dims{1, 1, 1, 1, 1, 1, 1, 1, 1}), ValueError);
+}
+
+TEST_F(Api, ErrorsNameTheCallTheArgumentAndBothValues) {
+  std::vector<float> y(25);
+  try {
+    linear(x, q, View::contiguous(y.data(), DType::kFloat32, {5, 4}));
+    FAIL();
+  } catch (const ValueError& error) {
+    EXPECT_STREQ(error.what(), "linear: out must have shape [5, 5], got [5, 4]");
+  }
+}
+
+}  // namespace
+}  // namespace blockscale

@@ -1,0 +1,80 @@
+// Planning is a pure function, so every GPU's plans can be checked without one.
+#include "core/planner.h"
+
+#include <gtest/gtest.h>
+
+#include <random>
+#include <set>
+
+namespace blockscale {
+namespace {
+
+// Other sizes of GPU, with plausible cluster counts.
+constexpr Gpu kH100Pcie{90, 114, 233472, {0, 114, 57, 35, 27, 21, 14, 14, 13}};
+constexpr Gpu kSmallSlice{90, 16, 233472, {0, 16, 8, 5, 4, 3, 2, 2, 0}};
+
+Workload random_workload(std::mt19937& random) {
+  const auto pick = [&](int count) { return static_cast<int>(random() % count); };
+  const auto size = [&](int bits) { return int64_t{1} + pick(1 << pick(bits + 1)); };
+  Workload work;
+  work.format = static_cast<Format>(pick(6));
+  work.x_dtype = static_cast<DType>(pick(2));
+  work.out_dtype = static_cast<DType>(pick(3));
+  work.has_plain_output = work.out_dtype != DType::kFloat32 && pick(4) > 0;
+  work.is_prepared = pick(2) == 0;
+  work.terms = pick(4) == 0 ? 3 : 1;
+  work.can_stream = work.terms == 1 && pick(4) > 0;
+  work.batch = size(pick(2) * 8);
+  work.m = size(14);
+  work.n = size(17);
+  work.k = 32 * size(14);
+  return work;
+}
+
+void expect_launchable(const Workload& work, const Algorithm& algorithm, const Gpu& gpu) {
+  if (algorithm.kernel == Kernel::kStream) {
+    const StreamLaunch launch = stream_launch(work, algorithm, gpu);
+    EXPECT_LE(work.m, algorithm.tokens);
+    EXPECT_GE(launch.w_stages, 2);
+    EXPECT_LE(launch.strips_per_pass * kStripRows, kStreamWarps * 32);
+    return;
+  }
+  const WgmmaLaunch launch = wgmma_launch(work, algorithm, gpu);
+  EXPECT_LE(launch.shared_bytes, shared_budget(algorithm, gpu));
+  EXPECT_GT(gpu.clusters[algorithm.split], 0);
+  EXPECT_GE(work.layout().chunks * work.terms, algorithm.split * algorithm.ways);
+  EXPECT_LE(std::max(launch.x_stages, launch.w_stages), kMaxStages);
+  EXPECT_EQ(launch.x_stages % algorithm.ways + launch.w_stages % algorithm.ways, 0);
+  EXPECT_TRUE(!launch.stores_boxes || launch.x_stages > algorithm.groups);
+  EXPECT_TRUE(launch.stores_boxes || launch.blocks == launch.tiles * algorithm.split);
+}
+
+TEST(Planner, EveryCandidateCanBeLaunched) {
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): the same cases on every run
+  for (int i = 0; i < 1500 && !HasFailure(); ++i) {
+    const Workload work = random_workload(random);
+    for (const Gpu& gpu : {kH100Sxm, kH100Pcie, kSmallSlice}) {
+      SCOPED_TRACE(testing::Message() << "case " << i << " on " << gpu.sms << " SMs");
+      const std::vector<Algorithm> found = candidates(work, gpu);
+      ASSERT_FALSE(found.empty());
+      EXPECT_EQ(plan(work, gpu).name(), found.front().name());
+      std::set<std::string> names;
+      for (const Algorithm& algorithm : found) {
+        EXPECT_TRUE(names.insert(algorithm.name()).second) << algorithm.name();
+        expect_launchable(work, algorithm, gpu);
+      }
+    }
+  }
+}
+
+TEST(Planner, OneTokenStreamsAndManyUseWideTiles) {
+  EXPECT_EQ(plan({.m = 1, .n = 4096, .k = 4096}, kH100Sxm).kernel, Kernel::kStream);
+  const Algorithm many = plan({.m = 4096, .n = 8192, .k = 8192}, kH100Sxm);
+  EXPECT_GE(many.tokens * many.groups, 512);
+  EXPECT_EQ(many.split, 1);
+}
+
+TEST(Planner, SplitsKWhenThereAreFewTiles) { EXPECT_GT(plan({.m = 64, .n = 512, .k = 16384}, kH100Sxm).split, 3); }
+
+}  // namespace
+}  // namespace blockscale
