@@ -30,7 +30,7 @@ std::vector<Case> read_cases(std::istream& in) {
   Workload work;
   std::string format;
   std::string name;
-  for (double time = 0; in >> format >> work.m >> work.n >> work.k >> name >> time;) {
+  for (double time = 0; in >> format >> work.is_prepared >> work.m >> work.n >> work.k >> name >> time;) {
     work.format = parse_format(format);
     if (cases.empty() || cases.back().work != work) {
       cases.push_back({work, {}});

@@ -18,6 +18,11 @@ if(NOT EXISTS "${cutlass_root}/include/cute/config.hpp")
                       "set CUTLASS_DIR, or turn the kernels off with -DBLOCKSCALE_CUDA=OFF.")
 endif()
 
+# Only in development builds, so that another version of nvcc cannot stop a user's install.
+if(BLOCKSCALE_TESTS)
+  list(PREPEND CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CURRENT_LIST_DIR}/check_ptxas.sh)
+endif()
+
 add_library(blockscale_device INTERFACE)
 target_include_directories(blockscale_device INTERFACE include src)
 target_include_directories(blockscale_device SYSTEM INTERFACE ${cutlass_root}/include)

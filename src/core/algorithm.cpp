@@ -6,7 +6,7 @@ namespace {
 /// Enough bytes to keep the memory busy. More only lengthen the queues that x, the output and the signal that a kernel
 /// has ended all wait in.
 int stages_in_flight(int stage_bytes, int stages) {
-  constexpr int kBytes = 34 * 1024;
+  constexpr int kBytes = 30 * 1024;
   return std::min(std::max((kBytes + stage_bytes / 2) / stage_bytes, 2), stages);
 }
 
@@ -20,9 +20,10 @@ int shared_budget(const Algorithm& algorithm, const Gpu& gpu) {
 }
 
 std::string Algorithm::name() const {
-  if (kernel == Kernel::kStream) return "stream_" + std::to_string(tokens) + (half_sm ? "_half" : "");
-  return "wgmma_" + std::to_string(tokens) + "x" + std::to_string(groups * kGroupRows) +
-         (ways > 1 ? "_ways" + std::to_string(ways) : "") + (split > 1 ? "_split" + std::to_string(split) : "") +
+  const std::string tile = kernel == Kernel::kStream
+                               ? "stream_" + std::to_string(tokens)
+                               : "wgmma_" + std::to_string(tokens) + "x" + std::to_string(groups * kGroupRows);
+  return tile + (ways > 1 ? "_ways" + std::to_string(ways) : "") + (split > 1 ? "_split" + std::to_string(split) : "") +
          (half_sm ? "_half" : "") + (is_exact ? "_exact" : "");
 }
 
@@ -73,28 +74,39 @@ StreamLaunch stream_launch(const Workload& work, const Algorithm& algorithm, con
   const StreamShape shape{algorithm.tokens, 8 / info(work.format).codes_per_byte, work.x_dtype == DType::kFloat16};
   const int tokens = static_cast<int>(work.m);
   StreamLaunch launch{};
-  launch.blocks_per_matrix = static_cast<int>(std::clamp<int64_t>(gpu.sms / work.batch, 1, layout.strips));
+  const int split = algorithm.split;
+  launch.clusters_per_matrix =
+      static_cast<int>(std::clamp<int64_t>(gpu.clusters[split] / work.batch, 1, layout.strips));
+  launch.chunks_per_block = round_up(ceil_div(layout.chunks, split), kStreamWarps);
 
-  // Each warp keeps 16 sums a token for each strip of the pass, in pairs of tokens. A thread finishes each column.
-  const int sums_budget = (!algorithm.half_sm ? 60 : algorithm.tokens == 8 ? 20 : 28) * 1024;
-  const int sum_bytes = kStreamWarps * kStripRows * round_up(tokens, 2) * 4;
-  const int strips = ceil_div(layout.strips, launch.blocks_per_matrix);
-  const int passes = ceil_div(strips, std::min(ceil_div(sums_budget, sum_bytes), kStreamWarps * 32 / kStripRows));
-  launch.strips_per_pass = ceil_div(strips, passes);
+  // Each warp keeps 16 sums a token for each strip of the pass, in pairs of tokens, and so does each block that sends
+  // its own. Eight threads finish each strip.
+  const int sums_budget = (!algorithm.half_sm ? 96 : algorithm.tokens == 8 && split == 1 ? 20 : 32) * 1024;
+  const int sum_bytes = (kStreamWarps + split - 1) * kStripRows * round_up(tokens, 2) * 4;
+  const int strips = ceil_div(layout.strips, launch.clusters_per_matrix);
+  launch.passes = ceil_div(strips, std::min(ceil_div(sums_budget, sum_bytes), kStreamWarps * 32 / 8));
+  launch.strips_per_pass = ceil_div(strips, launch.passes);
 
   // The warps copy a stage of x to registers at once, so even one stage runs a whole round ahead.
-  const int x_budget = (algorithm.half_sm ? 32 : 64) * 1024;
   const int x_stage_bytes = tokens * shape.x_pitch();
-  launch.x_stages =
-      std::clamp(x_budget / x_stage_bytes, 1, algorithm.half_sm && launch.strips_per_pass > 3 && tokens > 2 ? 1 : 2);
+  const int rounds = launch.passes * ceil_div(launch.chunks_per_block, shape.stage_atoms());
+  const int x_stages = (algorithm.half_sm ? 32 : 64) * 1024 / x_stage_bytes;
+  launch.x_stages = std::min({x_stages, rounds,
+                              tokens <= 2 || launch.strips_per_pass == 1        ? 3
+                              : algorithm.half_sm && launch.strips_per_pass > 3 ? 1
+                                                                                : 2});
 
-  launch.w_stage_bytes = work.is_prepared ? std::min(shape.stage_atoms(), layout.chunks) * layout.atom_bytes
+  const int atoms = std::min({shape.stage_atoms(), launch.chunks_per_block, layout.chunks});
+  launch.w_stage_bytes = work.is_prepared ? round_up(atoms * layout.atom_bytes, 128)
                                           : shape.stage_atoms() * (layout.atom_bytes - layout.scale_bytes) +
                                                 kStripRows * shape.scale_pitch();
   launch.shared_bytes = shared_budget(algorithm, gpu);
   const int fixed_bytes = kStreamHeaderBytes + launch.strips_per_pass * sum_bytes + launch.x_stages * x_stage_bytes;
   launch.w_stages = std::min((launch.shared_bytes - fixed_bytes) / launch.w_stage_bytes, kMaxStages);
-  launch.in_flight = stages_in_flight(launch.w_stage_bytes, launch.w_stages);
+  // When a block has this little, its arithmetic takes longer than its loads, and they should disturb it even less.
+  const bool is_small = int64_t{strips} * launch.chunks_per_block * layout.atom_bytes <= 80 * 1024;
+  launch.in_flight =
+      is_small && launch.w_stage_bytes > 12 * 1024 ? 1 : stages_in_flight(launch.w_stage_bytes, launch.w_stages);
   return launch;
 }
 

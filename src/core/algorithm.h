@@ -107,7 +107,7 @@ struct WgmmaLaunch {
 };
 WgmmaLaunch wgmma_launch(const Workload& work, const Algorithm& algorithm, const Gpu& gpu);
 
-constexpr int kStreamHeaderBytes = 512;
+constexpr int kStreamHeaderBytes = 640;
 
 constexpr int kStreamWarps = 8;
 
@@ -127,8 +127,11 @@ struct StreamShape {
   constexpr int scale_pitch() const { return stage_atoms() * 8 + 16; }
 };
 
+/// A block's share of K is whole rounds of its warps.
 struct StreamLaunch {
-  int blocks_per_matrix;
+  int clusters_per_matrix;
+  int chunks_per_block;
+  int passes;
   int strips_per_pass;
   int x_stages;
   int w_stages;

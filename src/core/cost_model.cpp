@@ -5,10 +5,8 @@ namespace {
 
 constexpr double kMegabyte = 1e6;
 
-/// Not fitted, because the sweep uses bf16 and prepared weights: how much more decoding these cases do, by their
-/// instruction counts.
+/// How much more decoding fp16 takes, by its instruction count. It is not fitted, because the sweep uses bf16.
 constexpr double kFp16Work = 1.4;
-constexpr double kStandardLayoutWork = 1.3;
 
 /// The slowest of several activities that overlap mostly hides the others.
 double overlapped(std::initializer_list<double> times) {
@@ -25,18 +23,23 @@ class Estimator {
   double stream() const {
     const StreamLaunch launch = stream_launch(work_, algorithm_, gpu_);
     const auto m = static_cast<double>(work_.m);
-    const double strips = ceil_div(layout_.strips, launch.blocks_per_matrix);
-    const double passes = std::ceil(strips / launch.strips_per_pass);
-    const double rounds = ceil_div(layout_.chunks, kStreamWarps);
+    const double strips = ceil_div(layout_.strips, launch.clusters_per_matrix);
+    const double rounds = launch.chunks_per_block / static_cast<double>(kStreamWarps);
     const double atom = (is_fp4() ? model_.stream_atom_fp4 : model_.stream_atom_fp8) +
-                        (algorithm_.tokens > 8 ? model_.stream_atom_second_tile : 0);
-    const double extra_work = (is_fp16() ? kFp16Work : 1) * (work_.is_prepared ? 1 : kStandardLayoutWork);
-    const double block = strips * rounds * atom * extra_work +
-                         passes * (model_.stream_pass + rounds * m * model_.stream_round_per_token);
-    const auto waves = static_cast<double>(ceil_div(work_.batch * launch.blocks_per_matrix, gpu_.sms));
-    const double idle_memory = m * model_.stream_idle_memory_per_token;
-    const double late_start = algorithm_.half_sm ? 0 : model_.start_in_whole_sm - model_.start_in_half_sm;
-    return late_start + overlapped({model_.stream_start + waves * block, memory() + idle_memory});
+                        (algorithm_.tokens > 8 ? model_.stream_atom_second_tile : 0) +
+                        (work_.is_prepared ? 0 : model_.stream_atom_unprepared);
+    const double block =
+        strips * rounds * atom * (is_fp16() ? kFp16Work : 1) +
+        launch.passes * (model_.stream_pass + rounds * m * model_.stream_round_per_token) +
+        (algorithm_.split > 1 ? model_.stream_exchange + strips * m * model_.stream_exchange_per_token : 0);
+    const auto waves =
+        static_cast<double>(ceil_div(work_.batch * launch.clusters_per_matrix, gpu_.clusters[algorithm_.split]));
+    const double idle_memory = model_.stream_idle_memory + m * model_.stream_idle_memory_per_token;
+    const double late_start = !work_.is_prepared   ? model_.stream_start_unprepared
+                              : algorithm_.half_sm ? 0
+                                                   : model_.stream_start_in_whole_sm;
+    const double rings = algorithm_.half_sm && algorithm_.tokens > 8 ? model_.stream_short_rings : 1;
+    return late_start + overlapped({model_.stream_start + waves * block * rings, memory() + idle_memory});
   }
 
   double wgmma() const {

@@ -35,6 +35,14 @@ struct CostModel {
   double stream_atom_fp8 = 0.449;
   double stream_atom_second_tile = 0.139;
   double stream_round_per_token = 0.0323;
+  double stream_start_in_whole_sm = 1;
+  double stream_start_unprepared = 1;
+  double stream_atom_unprepared = 0.08;
+  double stream_short_rings = 1.05;  ///< a factor, for 16 tokens in half an SM
+  double stream_exchange = 0.3;
+  double stream_exchange_per_token = 0.003;
+
+  double stream_idle_memory = 0.3;
   double stream_pass = 0.751;
   double stream_idle_memory_per_token = 0.121;
 

@@ -11,6 +11,20 @@ int64_t longest_sum(DType out_dtype) {
   return out_dtype == DType::kFloat32 ? 4096 : out_dtype == DType::kFloat16 ? 16384 : 65536;
 }
 
+void add_stream(const Workload& work, const Gpu& gpu, std::vector<Algorithm>& found) {
+  const int tokens = work.m <= 8 ? 8 : 16;
+  for (const bool half_sm : {true, false}) {
+    // 16 tokens of fp16 take too many registers to share an SM, and 8 tokens have no use for more of it.
+    if (half_sm ? tokens == 16 && work.x_dtype == DType::kFloat16 : tokens == 8) continue;
+    for (int split = 1; split <= 2 && gpu.clusters[split] > 0; ++split) {
+      const Algorithm algorithm{.tokens = tokens, .split = split, .half_sm = half_sm};
+      const StreamLaunch launch = stream_launch(work, algorithm, gpu);
+      const bool all_have_work = (split - 1) * launch.chunks_per_block < work.layout().chunks;
+      if (split == 1 || (all_have_work && launch.passes == 1 && launch.w_stages >= 2)) found.push_back(algorithm);
+    }
+  }
+}
+
 void add_wgmma(const Workload& work, const Gpu& gpu, int tokens, std::vector<Algorithm>& found) {
   const WgmmaShape shape{tokens};
   const int chunks = work.layout().chunks * work.terms;
@@ -41,12 +55,7 @@ void add_wgmma(const Workload& work, const Gpu& gpu, int tokens, std::vector<Alg
 
 std::vector<Algorithm> candidates(const Workload& work, const Gpu& gpu) {
   std::vector<Algorithm> found;
-  if (work.can_stream && work.m <= kStreamTokens.back()) {
-    const int tokens = work.m <= 8 ? 8 : 16;
-    // 16 tokens of fp16 take too many registers to share an SM. Those of bf16 may do better with all of its memory.
-    if (tokens == 8 || work.x_dtype == DType::kBFloat16) found.push_back({.tokens = tokens, .half_sm = true});
-    if (tokens == 16) found.push_back({.tokens = tokens});
-  }
+  if (work.can_stream && work.m <= kStreamTokens.back()) add_stream(work, gpu, found);
   for (const int tokens : kWgmmaTokens) {
     add_wgmma(work, gpu, tokens, found);
     if (tokens >= work.m) break;

@@ -10,8 +10,9 @@ struct WriteEmptySums {
   Output output;
 
   __device__ void operator()(Position at) const {
-    for (int n = at.col; n < at.col + kSegment; ++n) {
-      ColumnWriter(output, at.batch, n).write(at.row, 0, Column::load(output, at.batch, n));
+    for (int n = at.col; n < at.col + kSegment / 2; ++n) {
+      const Column columns[2] = {Column::load(output, at.batch, n), Column::load(output, at.batch, n + 8)};
+      RowPairWriter(output, at.batch, n).write(2 * at.row, {}, columns);
     }
   }
 };
@@ -19,7 +20,8 @@ struct WriteEmptySums {
 }  // namespace
 
 void write_empty_sums(const Output& output, Stream stream) {
-  for_each_segment(output.out.shape, WriteEmptySums{output}, stream);
+  const Shape shape = output.out.shape;
+  for_each_segment({shape.batch, ceil_div(shape.rows, 2), shape.cols}, WriteEmptySums{output}, stream);
 }
 
 }  // namespace blockscale::gpu

@@ -34,32 +34,45 @@ struct alignas(8) Column {
   __device__ float apply(float sum) const { return fmaf(sum, scale, bias); }
 };
 
-/// Writes outputs of one column of one matrix, one at a time. A whole warp must construct it.
-class ColumnWriter {
+__device__ inline float4 add(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+
+/// Writes the outputs of rows `n` and `n + 8` of w, as an MMA leaves them in a thread, to an output of any type and
+/// strides. A whole warp must construct it.
+class RowPairWriter {
  public:
-  __device__ ColumnWriter(const Output& output, int batch, int n)
+  __device__ RowPairWriter(const Output& output, int batch, int n)
       : output_(output),
         first_(pinned_global(output.out.address(batch, 0, n))),
-        pitch_(output.out.strides.row * size_of(output.out.dtype)),
         batch_(batch),
-        rows_(pinned(n < output.out.shape.cols ? static_cast<int>(output.out.shape.rows) : 0)) {}
+        cols_left_(static_cast<int>(output.out.shape.cols) - n) {}
 
-  /// Does nothing past the edges.
-  __device__ void write(int m, float sum, Column column) const {
-    if (m >= rows_) return;
-    float row_scale = output_.row_scale.value;
+  /// `sums` holds tokens `m` and `m + 1` of the first row, and then of the second. Nothing past the edges is written.
+  __device__ void write(int m, float4 sums, const Column (&columns)[2]) const {
+    const Matrix& out = output_.out;
+    const int rows_left = static_cast<int>(out.shape.rows) - m;
+    float row_scales[2] = {output_.row_scale.value, output_.row_scale.value};
     if (output_.row_scale.data != nullptr) [[unlikely]] {
-      row_scale = output_.row_scale.at(batch_, m);
+      for (int i = 0; i < 2; ++i) row_scales[i] = i < rows_left ? output_.row_scale.at(batch_, m + i) : 0;
     }
-    store_as(output_.out.dtype, first_ + m * pitch_, column.apply(sum * row_scale));
+    const float values[4] = {columns[0].apply(sums.x * row_scales[0]), columns[0].apply(sums.y * row_scales[1]),
+                             columns[1].apply(sums.z * row_scales[0]), columns[1].apply(sums.w * row_scales[1])};
+    const auto store = [&](DType dtype) {
+      char* to = first_ + m * out.strides.row * size_of(dtype);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        char* own = to + (i % 2 * out.strides.row + i / 2 * 8 * out.strides.col) * size_of(dtype);
+        if (i % 2 < rows_left && i / 2 * 8 < cols_left_) store_as(dtype, own, values[i]);
+      }
+    };
+    if (out.dtype == DType::kBFloat16) return store(DType::kBFloat16);
+    out.dtype == DType::kFloat16 ? store(DType::kFloat16) : store(DType::kFloat32);
   }
 
  private:
   const Output& output_;
   char* first_;
-  int64_t pitch_;
   int batch_;
-  int rows_;
+  int cols_left_;
 };
 
 }  // namespace blockscale::gpu

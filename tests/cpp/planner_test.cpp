@@ -36,7 +36,8 @@ void expect_launchable(const Workload& work, const Algorithm& algorithm, const G
     const StreamLaunch launch = stream_launch(work, algorithm, gpu);
     EXPECT_LE(work.m, algorithm.tokens);
     EXPECT_GE(launch.w_stages, 2);
-    EXPECT_LE(launch.strips_per_pass * kStripRows, kStreamWarps * 32);
+    EXPECT_TRUE(algorithm.split == 1 || launch.passes == 1);
+    EXPECT_LE(launch.strips_per_pass * 8, kStreamWarps * 32);
     return;
   }
   const WgmmaLaunch launch = wgmma_launch(work, algorithm, gpu);

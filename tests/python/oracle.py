@@ -1,4 +1,4 @@
-"""The formats again, from ml_dtypes and plain torch, and the numerical contract. They share no code with the library."""
+"""The formats again, from ml_dtypes and plain torch, and the numerical contract, with none of the library's code."""
 
 import blockscale as bs
 import ml_dtypes

@@ -13,7 +13,6 @@ from oracle import (
     check_every_way,
     check_exactly,
     like,
-    one_of_each_kernel,
     ones,
     random_weight,
     raw,
@@ -42,13 +41,16 @@ def test_ragged_shapes(format, dtype, m, n, k, device):
 @pytest.mark.gpu
 @formats
 @half_types
-@pytest.mark.parametrize(("m", "n", "k"), [(2, 9000, 1280), (15, 40000, 384), (300, 328, 1152), (2100, 4360, 384)])
+@pytest.mark.parametrize(
+    ("m", "n", "k"),
+    [(2, 9000, 1280), (7, 1500, 3616), (11, 700, 3616), (15, 40000, 384), (300, 328, 1152), (2100, 4360, 384)],
+)
 def test_every_algorithm(format, dtype, m, n, k):
     q = random_weight((n, k), format, "cuda")
     x, bias = torch.randn(m, k, device="cuda", dtype=dtype), torch.randn(n, device="cuda", dtype=dtype)
     expected = Expected(x, q, bias)
     w = bs.prepare(q)
-    runs = [(w, name) for name in bs.algorithms(x, w)] + [(q, name) for name in one_of_each_kernel(x, q)]
+    runs = [(w, name) for name in bs.algorithms(x, w)] + [(q, name) for name in bs.algorithms(x, q) if "stream" in name]
     for index, (weight, name) in enumerate(runs):
         out = torch.full((m, n), torch.nan, device="cuda", dtype=dtype if index % 3 != 0 else torch.float32)
         expected.check(bs.linear(x, weight, bias, out=out, algorithm=name), name)

@@ -30,7 +30,7 @@ UNTUNED_SHAPES: list[Shape] = [
 ]
 """Kept out of the fit."""
 
-ROWS = [1, 8, 16, 32, 64, 128, 256, 1024, 4096]
+ROWS = [1, 2, 4, 8, 16, 32, 64, 128, 256, 1024, 4096]
 
 ROW_BANDS = {"1-8": 8, "9-16": 16, "17-128": 128, "129-1023": 1023, "1024+": float("inf")}
 """The summary's groups, by their last row count."""

@@ -25,14 +25,15 @@ struct RingBarriers {
   FullBarrier full[kMaxStages];
   EmptyBarrier empty[kMaxStages];
 
-  /// Run by all the warps, of which two, from `first_warp`, do the work. A block-wide barrier must follow.
-  __device__ void initialize(int warp, int first_warp, int stages, int writers, int readers) {
-    if ((warp == first_warp || warp == first_warp + 1) && cute::elect_one_sync()) {
-      for (int stage = 0; stage < stages; ++stage) {
-        warp == first_warp ? full[stage].init(writers) : empty[stage].init(readers);
-      }
-      cutlass::arch::fence_barrier_init();
+  /// Run by one thread of each warp, because a warp makes one barrier at a time and is slow about it. A block-wide
+  /// barrier must follow.
+  __device__ void initialize(int warp, int warps, int stages, int writers, int readers) {
+#pragma unroll 1
+    for (int stage = warp; stage < stages; stage += warps) {
+      full[stage].init(writers);
+      empty[stage].init(readers);
     }
+    cutlass::arch::fence_barrier_init();
   }
 };
 
@@ -85,6 +86,10 @@ struct Ring {
     if (cute::elect_one_sync()) barriers.empty[stage].arrive();
   }
 
+  /// Releases the current stage once the loads that `loaded` depends on have returned, which is quicker than a fence.
+  /// The ring must be pinned, so that the compiler cannot know that the mask is zero.
+  __device__ void release_after(uint32_t loaded) { release(advance() + (loaded & stages >> 31)); }
+
   /// Run by a warp whose loads from the current stage may still be queued.
   __device__ void finish_reading() {
     cutlass::arch::fence_view_async_shared();
@@ -113,6 +118,18 @@ class Pacer {
   int credit_;
   RingPosition oldest_;
 };
+
+/// Writes `quad` to the same place in another block of the cluster, and counts it on that block's barrier.
+__device__ inline void send_if(bool wanted, int block, float4* slot, FullBarrier* arrived, float4 quad) {
+  const uint32_t to = cute::set_block_rank(cute::cast_smem_ptr_to_uint(slot), block);
+  const uint32_t barrier = cute::set_block_rank(cute::cast_smem_ptr_to_uint(arrived), block);
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %6, 0;\n"
+      "@p st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1]; }"
+      :
+      : "r"(to), "r"(barrier), "f"(quad.x), "f"(quad.y), "f"(quad.z), "f"(quad.w), "r"(static_cast<int>(wanted))
+      : "memory");
+}
 
 __device__ inline void copy_box(const CUtensorMap& map, int3 at, void* to, FullBarrier& full, CacheHint hint) {
   cute::SM90_TMA_LOAD_3D::copy(&map, reinterpret_cast<uint64_t*>(&full), static_cast<uint64_t>(hint), to, at.x, at.y,

@@ -1,14 +1,17 @@
 // Weight streaming, for up to 16 tokens: mma.sync with the weights as the row operand.
 //
-// A block owns whole strips, so nothing is reduced between blocks, and takes them a pass of several at a time. Its
+// A block owns some strips, and takes them a pass of several at a time. Its
 // multiplying warps split K: in each round they take one chunk each, load its x into registers, and run through the
 // strips of the pass. Each adds the sums of an atom to fp32 totals of its own in shared memory. At the end of a pass
-// one thread for each output adds the warps' totals in order.
+// the threads add the warps' totals in order.
+//
+// Two blocks may split K too, if their strips make one pass. Each block then reads less of x, and the work is dealt out
+// in smaller pieces.
 //
 // Warp roles: the multiplying warps, then one that loads atoms and one that loads x. A block usually takes half an SM,
 // so that the next call can load its first weights while this one ends.
 //
-// Shared memory: `StreamHeader` | w ring | x ring | totals, as [warp][strip][token pair][g] of float4.
+// Shared memory: `StreamHeader` | w ring | x ring | totals, as [warp][strip][token pair][g] of float4 | inbox.
 #pragma once
 
 #include <cuda/std/optional>
@@ -32,6 +35,7 @@ struct StreamConfig {
   /// The weights always become bf16, whose exponents cover the scales. An fp16 x is the exact sum of two bf16 terms.
   static constexpr int kTerms = kShape.is_fp16 ? 2 : 1;
   /// x takes 16 registers for each tile and term, and two blocks an SM leave a thread 96.
+  static constexpr bool kHasSpareRegisters = kTiles * kTerms == 1;
   static constexpr int kBlocksPerSm = kTiles * kTerms < 4 ? 2 : 1;
 };
 
@@ -43,11 +47,13 @@ struct StreamParams {
   StreamLaunch launch;
   int strips;
   int chunks;
+  int split;
 };
 
 struct StreamHeader {
   RingBarriers x;
   RingBarriers w;
+  FullBarrier arrived;  ///< the second block's sums
 };
 static_assert(sizeof(StreamHeader) <= kStreamHeaderBytes && kStreamHeaderBytes % 128 == 0);
 
@@ -64,28 +70,39 @@ class StreamBlock {
         tokens_(params.x.shape.rows),
         w_{header_.w, shared + kStreamHeaderBytes, launch_.w_stage_bytes, launch_.w_stages},
         x_{header_.x, w_.data + w_.stages * w_.stage_bytes, tokens_ * Config::kXPitch, launch_.x_stages} {
-    const unsigned blocks = launch_.blocks_per_matrix;
-    const unsigned block = blockIdx.x % blocks;
+    const unsigned blocks = launch_.clusters_per_matrix;
+    const unsigned block = cute::cluster_id_in_grid().x % blocks;
     const unsigned extra = params.strips % blocks;
-    batch_ = blockIdx.x / blocks;
+    batch_ = cute::cluster_id_in_grid().x / blocks;
+    first_chunk_ = cute::block_rank_in_cluster() * launch_.chunks_per_block;
+    end_chunk_ = min(first_chunk_ + launch_.chunks_per_block, params.chunks);
     first_strip_ = block * (params.strips / blocks) + min(block, extra);
     end_strip_ = first_strip_ + params.strips / blocks + (block < extra ? 1 : 0);
   }
 
   __device__ void initialize(int warp) {
-    header_.w.initialize(warp, 0, w_.stages, Config::Source::kArrivals, kWarps);
-    header_.x.initialize(warp, 2, x_.stages, 1, kWarps);
-
+    constexpr int kAllWarps = Config::kThreads / 32;
+    if (cute::elect_one_sync()) {
+      if (warp == kAllWarps - 1 && params_.split > 1) {
+        header_.arrived.init(1);
+        header_.arrived.arrive_and_expect_tx(round_up(tokens_, 2) * (end_strip_ - first_strip_) * kStripRows * 4);
+      }
+      header_.w.initialize(warp, kAllWarps, w_.stages, Config::Source::kArrivals, kWarps);
+      header_.x.initialize(kAllWarps - 1 - warp, kAllWarps, x_.stages, 1, kWarps);
+    }
     __syncthreads();
+    if (params_.split > 1) {
+      cute::cluster_arrive_relaxed();
+      cute::cluster_wait();
+    }
   }
 
   __device__ void load_weights(int lane) {
     const auto& source = params_.source;
-    // Let in later, the next kernel would crowd onto the SMs whose blocks had ended first.
-    cudaTriggerProgrammaticLaunchCompletion();
+
     if constexpr (!Config::Source::kIsPrepared) {
       // The previous kernel may still be writing these weights, but L2 stays coherent with it.
-      int left = launch_.in_flight;
+      int left = max(launch_.in_flight, 2);
       for_each_stage([&](StageIndex at) {
         source.prefetch(at, lane);
         return --left > 0;
@@ -112,8 +129,9 @@ class StreamBlock {
     cudaGridDependencySynchronize();
 
     for (int pass = first_strip_; pass < end_strip_; pass += launch_.strips_per_pass) {
-      for (int col = 0; col < params_.chunks * kAtomCols; col += kStageAtoms * kAtomCols) {
-        const int bytes = 2 * min(static_cast<int>(x.shape.cols) - col, kStageAtoms * kAtomCols);
+      for (int col = first_chunk_ * kAtomCols; col < end_chunk_ * kAtomCols; col += kStageAtoms * kAtomCols) {
+        const int bytes =
+            2 * min(min(static_cast<int>(x.shape.cols), end_chunk_ * kAtomCols) - col, kStageAtoms * kAtomCols);
         x_.wait_until_empty();
         x_.full().arrive_and_expect_tx(tokens_ * bytes);
 #pragma unroll 4
@@ -131,11 +149,13 @@ class StreamBlock {
     const int g = lane / 4;
     const int t = pinned(lane % 4);
     const int pairs = (tokens_ + 1) / 2;
+    const int pairs_left = pinned(pairs - t);
     w_.pin();
     x_.pin();
-    const int chunks = uniform(params_.chunks);
-    const int x_cols = pinned(static_cast<int>(params_.x.shape.cols) - warp * kAtomCols - 32 * t);
-    const int ragged_chunk = uniform(params_.x.shape.cols / kAtomCols);
+    // Chunks and columns count from the block's first.
+    const int chunks = uniform(end_chunk_ - first_chunk_);
+    const int x_cols = uniform(static_cast<int>(params_.x.shape.cols) - (first_chunk_ + warp) * kAtomCols);
+    const int ragged_chunk = uniform(params_.x.shape.cols / kAtomCols - first_chunk_);
     ShareOffsets offsets = params_.source.locate(warp, g, t);
     offsets = {{pinned(offsets.codes[0]), pinned(offsets.codes[1])}, pinned(offsets.scales)};
     // Tokens past the last repeat it. Their sums are not kept.
@@ -148,31 +168,35 @@ class StreamBlock {
     }
     const int strip_totals = uniform(pairs * 8);
 
-    const int pairs_left = pinned(pairs - t);
     float4* const first_total = all_totals() + pinned(warp * warp_totals() + t * 8 + g);
 
     for (int pass = first_strip_; pass < end_strip_; pass += launch_.strips_per_pass) {
       const int strips = uniform(min(launch_.strips_per_pass, end_strip_ - pass));
-      const int col = threadIdx.x % static_cast<unsigned>(strips * kStripRows);
+      const int n = Finisher::column_of(pass, strips);
       // With registers to spare, this is worked out while the previous kernel still runs.
       cuda::std::optional<Finisher> finisher;
-      if constexpr (Config::kTiles * Config::kTerms == 1) finisher.emplace(*this, pass, strips);
+      if constexpr (Config::kHasSpareRegisters) finisher.emplace(*this, pass, strips);
       cudaGridDependencySynchronize();
-      const bool is_broken = params_.source.is_broken(batch_, pass * kStripRows + col);
-      Column column = Column::load(params_.output, batch_, pass * kStripRows + col);
-      if (is_broken) column.scale = __uint_as_float(kFloatNan);
+      Column columns[2];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const bool is_broken = params_.source.is_broken(batch_, n + 8 * half);
+        columns[half] = Column::load(params_.output, batch_, n + 8 * half);
+        if (is_broken) columns[half].scale = __uint_as_float(kFloatNan);
+      }
 
       // A warp's atoms of a stage are `kWarps` apart. In the last round it may have fewer than the others.
       const auto run_round = [&]<int Atoms>(int round, std::integral_constant<int, Atoms>) {
         x_.wait_until_full();
         Tokens<Config> x[std::max(Atoms, 1)];
+        uint32_t loaded = 0;
 #pragma unroll
         for (int i = 0; i < Atoms; ++i) {
           const int first = round + i * kWarps;
-          x[i].load(x_.stage() + i * kWarps * kAtomCols * 2, x_offsets, first + warp == ragged_chunk,
-                    x_cols - first * kAtomCols, t, twist);
+          loaded |= x[i].load(x_.stage() + i * kWarps * kAtomCols * 2, x_offsets, first + warp == ragged_chunk,
+                              x_cols - first * kAtomCols - 32 * t, t, twist);
         }
-        x_.finish_reading();
+        x_.release_after(loaded);
         float4* own_totals = first_total;
 #pragma unroll 1
         for (int left = strips; left > 0; --left, own_totals += strip_totals) {
@@ -206,7 +230,7 @@ class StreamBlock {
       }
       if (!finisher) finisher.emplace(*this, pass, strips);
       cutlass::arch::NamedBarrier::sync(Config::kMathThreads, 0);
-      finisher->run(*this, column);
+      finisher->run(*this, columns);
       if (pass + strips < end_strip_) cutlass::arch::NamedBarrier::sync(Config::kMathThreads, 0);
     }
   }
@@ -216,30 +240,40 @@ class StreamBlock {
 
   __device__ int warp_totals() const { return launch_.strips_per_pass * ((tokens_ + 1) / 2) * 8; }
 
-  /// Each thread adds up the warps' totals for one column of the pass and every few tokens.
+  /// Each thread adds up the warps' totals for rows g and g + 8 of one strip of the pass, for every few token pairs.
   struct Finisher {
-    unsigned cols;
-    unsigned col = threadIdx.x % cols;
-    int token_step = uniform(Config::kMathThreads / cols);
-    int first_token;
-    int first_part;
-    ColumnWriter writer;
+    int pairs;
+    int pair_step;
+    int first_pair;
+    int first_cell;
+    RowPairWriter writer;
 
-    __device__ Finisher(const StreamBlock& block, int pass, int strips)
-        : cols(strips * kStripRows),
-          first_token(pinned(threadIdx.x / cols < token_step ? threadIdx.x / cols : block.tokens_)),
-          first_part(
-              pinned((col / kStripRows * ((block.tokens_ + 1) / 2) * 8 + col % 8) * 4 + col % kStripRows / 8 * 2)),
-          writer(block.params_.output, block.batch_, pass * kStripRows + col) {}
+    __device__ Finisher(const StreamBlock& block, int pass, unsigned strips)
+        : pairs((block.tokens_ + 1) / 2),
+          pair_step(uniform(Config::kMathThreads / 8 / strips)),
+          first_pair(pinned(threadIdx.x / 8 / strips < pair_step ? threadIdx.x / 8 / strips : pairs)),
+          first_cell(pinned(threadIdx.x / 8 % strips * pairs * 8 + threadIdx.x % 8)),
+          writer(block.params_.output, block.batch_, column_of(pass, strips)) {}
 
-    __device__ void run(const StreamBlock& block, Column column) const {
+    __device__ static int column_of(int pass, unsigned strips) {
+      return (pass + threadIdx.x / 8 % strips) * kStripRows + threadIdx.x % 8;
+    }
+
+    __device__ void run(const StreamBlock& block, const Column (&columns)[2]) const {
+      // The second block of a cluster sends its sums to the first, where they lie as those of one more warp.
+      const bool sends = uniform(cute::block_rank_in_cluster()) > 0;
+      const bool receives = block.params_.split > 1 && !sends;
+      FullBarrier& arrived = block.header_.arrived;
+      if (receives) arrived.wait(0);
 #pragma unroll 1
-      for (unsigned token = first_token; token < block.tokens_; token += token_step) {
-        const float* part = &block.all_totals()->x + first_part + token / 2 * 32 + token % 2;
-        float sums[2] = {};
+      for (int pair = first_pair; pair < pairs; pair += pair_step) {
+        float4* cell = block.all_totals() + first_cell + pair * 8;
+        float4* inbox = cell + kWarps * block.warp_totals();
+        float4 sum = receives ? *inbox : float4{};
 #pragma unroll
-        for (int v = 0; v < kWarps; ++v) sums[v % 2] += part[v * block.warp_totals() * 4];
-        writer.write(token, sums[0] + sums[1], column);
+        for (int v = 0; v < kWarps; ++v) sum = add(sum, cell[v * block.warp_totals()]);
+        send_if(sends, 0, inbox, &arrived, sum);
+        if (!sends) writer.write(2 * pair, sum, columns);
       }
     }
   };
@@ -248,10 +282,10 @@ class StreamBlock {
   template <class Function>
   __device__ void for_each_stage(Function function) const {
     for (int pass = first_strip_; pass < end_strip_; pass += launch_.strips_per_pass) {
-      for (int chunk = 0; chunk < params_.chunks; chunk += kStageAtoms) {
+      for (int chunk = first_chunk_; chunk < end_chunk_; chunk += kStageAtoms) {
 #pragma unroll 1
         for (int strip = pass; strip < min(pass + launch_.strips_per_pass, end_strip_); ++strip) {
-          if (!function(StageIndex{batch_, strip, chunk})) return;
+          if (!function(StageIndex{batch_, strip, chunk, min(kStageAtoms, end_chunk_ - chunk)})) return;
         }
       }
     }
@@ -264,6 +298,8 @@ class StreamBlock {
   Ring w_;
   Ring x_;
   int batch_;
+  int first_chunk_;
+  int end_chunk_;
   int first_strip_;
   int end_strip_;
 };
@@ -271,6 +307,8 @@ class StreamBlock {
 template <class Config>
 __global__ __launch_bounds__(Config::kThreads, Config::kBlocksPerSm) void stream_kernel(
     const __grid_constant__ StreamParams<Config> params) {
+  // Let in later, the next kernel would crowd onto the SMs whose blocks had ended first.
+  cudaTriggerProgrammaticLaunchCompletion();
   const int warp = uniform(threadIdx.x / 32);
   const int lane = threadIdx.x % 32;
   StreamBlock<Config> block(params, dynamic_shared());
@@ -288,8 +326,10 @@ template <class Config, class WeightMatrix>
 void launch_stream(const Multiplication& job, const WeightMatrix& w, Stream stream) {
   const PreparedLayout layout = job.work.layout();
   const StreamLaunch shape = stream_launch(job.work, job.algorithm, *job.gpu);
-  const StreamParams<Config> params{Config::Source::of(w), job.x, job.output, shape, layout.strips, layout.chunks};
-  const Grid grid{dim3(job.work.batch * shape.blocks_per_matrix), dim3(Config::kThreads), shape.shared_bytes};
+  const StreamParams<Config> params{Config::Source::of(w), job.x,         job.output,         shape,
+                                    layout.strips,         layout.chunks, job.algorithm.split};
+  const Grid grid{dim3(job.work.batch * shape.clusters_per_matrix * job.algorithm.split), dim3(Config::kThreads),
+                  shape.shared_bytes, job.algorithm.split};
   launch<stream_kernel<Config>>(grid, params, stream);
 }
 

@@ -17,15 +17,18 @@ struct Tokens {
   }
 
   /// `offsets` lead to the part that the lane reads first in each tile. `cols` of the lane's columns are inside x, and
-  /// if the atom is ragged the rest must read as zero.
-  __device__ void load(const uint8_t* stage, const int (&offsets)[Config::kTiles], bool is_ragged, int cols, int t,
-                       int twist) {
+  /// if the atom is ragged the rest must read as zero. Returns a word that depends on every load.
+  __device__ uint32_t load(const uint8_t* stage, const int (&offsets)[Config::kTiles], bool is_ragged, int cols, int t,
+                           int twist) {
     Words parts[Config::kTiles][4];
 #pragma unroll
     for (int i = 0; i < Config::kTiles * 4; ++i) {
       parts[i / 4][i % 4] = load_as<Words>(
           stage + (Config::kTiles == 1 ? (offsets[0] ^ (i & 2) * 16) + i % 2 * 16 : offsets[i / 4] ^ i % 4 * 16));
     }
+    uint32_t loaded = 0;
+#pragma unroll
+    for (int i = 0; i < Config::kTiles * 4; ++i) loaded |= parts[i / 4][i % 4].word[0];
     if constexpr (Config::kTiles > 1) {
 #pragma unroll
       for (Words(&tile)[4] : parts) {
@@ -61,6 +64,7 @@ struct Tokens {
         }
       }
     }
+    return loaded;
   }
 
   __device__ static void swap_if(bool wanted, Words& a, Words& b) {

@@ -15,6 +15,7 @@ struct StageIndex {
   int batch;
   int strip;
   int chunk;
+  int atoms;
 };
 
 /// Where a lane's share is in a stage.
@@ -33,7 +34,6 @@ struct Share {
 template <class E, StreamShape Shape>
 struct PreparedSource {
   using Decode = Codec<E, BFloat16>;
-  static constexpr int kAtoms = Shape.stage_atoms();
   static constexpr bool kIsPrepared = true;
   static constexpr int kArrivals = 1;
 
@@ -48,7 +48,7 @@ struct PreparedSource {
 
   __device__ void fetch(StageIndex at, const Ring& ring, int /*lane*/) const {
     const int64_t atom = (int64_t{at.batch} * batch_strips + at.strip) * layout.chunks + at.chunk;
-    const int bytes = min(kAtoms, layout.chunks - at.chunk) * layout.atom_bytes;
+    const int bytes = at.atoms * layout.atom_bytes;
     if (cute::elect_one_sync()) {
       ring.full().arrive_and_expect_tx(bytes);
       copy_bytes(atoms + atom * layout.atom_bytes, ring.stage(), bytes, ring.full(), CacheHint::EVICT_FIRST);

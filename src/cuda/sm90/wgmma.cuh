@@ -73,13 +73,13 @@ class WgmmaBlock {
     const int loader = warp - params_.groups * params_.ways * 4;
     if (loader == 0) cute::prefetch_tma_descriptor(&params_.w_map);
     if (loader == 1) cute::prefetch_tma_descriptor(&params_.x_map);
-    if (loader < 0 && !launch_.stores_boxes && cute::elect_one_sync()) {
-      header_.arrived[warp].init(1);
-      cutlass::arch::fence_barrier_init();
+    if (cute::elect_one_sync()) {
+      const int warps = blockDim.x / 32;
+      if (loader < 0) header_.arrived[warp].init(1);
+      header_.w.initialize(warp, warps, w_.stages, 1, params_.groups * 4);
+      header_.x.initialize(warps - 1 - warp, warps, x_.stages, 1, params_.groups * 4);
+      if (warp == 0) header_.previous_has_ended = 0;
     }
-    header_.w.initialize(warp, 0, w_.stages, 1, params_.groups * 4);
-    header_.x.initialize(warp, 2, x_.stages, 1, params_.groups * 4);
-    if (threadIdx.x == 0) header_.previous_has_ended = 0;
     __syncthreads();
   }
 
@@ -131,6 +131,8 @@ class WgmmaBlock {
     for_each_tile([&](Tile tile) {
       cudaGridDependencySynchronize();
       header_.previous_has_ended = 1;
+      if (launch_.blocks >= launch_.tiles && chunks_ <= w_.stages + launch_.lead)
+        cudaTriggerProgrammaticLaunchCompletion();
       for (int col = first_chunk_ * kAtomCols; col < (first_chunk_ + chunks_) * kAtomCols; x_.advance()) {
         claim();
         x_.full().arrive_and_expect_tx(x_.stage_bytes);

@@ -96,15 +96,8 @@ class Exchange {
       return output.out.dtype == DType::kBFloat16 ? write_plain<BFloat16>(output.out, tile, n, pair)
                                                   : write_plain<Float16>(output.out, tile, n, pair);
     }
-    const ColumnWriter top(output, tile.batch, n + g);
-    const ColumnWriter bottom(output, tile.batch, n + g + 8);
-    for_each_sum<1>([&](int group, float4 sum) {
-      const int token = tile.first_token + 8 * group + 2 * t;
-      top.write(token, sum.x, pair[0]);
-      top.write(token + 1, sum.y, pair[0]);
-      bottom.write(token, sum.z, pair[1]);
-      bottom.write(token + 1, sum.w, pair[1]);
-    });
+    const RowPairWriter writer(output, tile.batch, n + g);
+    for_each_sum<1>([&](int group, float4 sum) { writer.write(tile.first_token + 8 * group + 2 * t, sum, pair); });
   }
 
  private:
@@ -132,8 +125,7 @@ class Exchange {
       for (int sender = 1; sender < peers_; ++sender) {
 #pragma unroll
         for (int i = 0; i < Batch; ++i) {
-          const float4 part = first[i][sender * 32];
-          sums[i] = {sums[i].x + part.x, sums[i].y + part.y, sums[i].z + part.z, sums[i].w + part.w};
+          sums[i] = add(sums[i], first[i][sender * 32]);
         }
       }
 #pragma unroll
@@ -161,17 +153,6 @@ class Exchange {
       }
       to += step;
     });
-  }
-
-  __device__ static void send_if(bool wanted, int block, float4* slot, FullBarrier* arrived, float4 quad) {
-    const uint32_t to = cute::set_block_rank(cute::cast_smem_ptr_to_uint(slot), block);
-    const uint32_t barrier = cute::set_block_rank(cute::cast_smem_ptr_to_uint(arrived), block);
-    asm volatile(
-        "{ .reg .pred p; setp.ne.b32 p, %6, 0;\n"
-        "@p st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1]; }"
-        :
-        : "r"(to), "r"(barrier), "f"(quad.x), "f"(quad.y), "f"(quad.z), "f"(quad.w), "r"(static_cast<int>(wanted))
-        : "memory");
   }
 
   FullBarrier& arrived_;
