@@ -28,36 +28,47 @@ class Estimator {
     const double atom = (is_fp4() ? model_.stream_atom_fp4 : model_.stream_atom_fp8) +
                         (algorithm_.tokens > 8 ? model_.stream_atom_second_tile : 0) +
                         (work_.is_prepared ? 0 : model_.stream_atom_unprepared);
-    const double block =
-        strips * rounds * atom * (is_fp16() ? kFp16Work : 1) +
-        launch.passes * (model_.stream_pass + rounds * m * model_.stream_round_per_token) +
-        (algorithm_.split > 1 ? model_.stream_exchange + strips * m * model_.stream_exchange_per_token : 0);
+    const double block = strips * rounds * atom * (is_fp16() ? kFp16Work : 1) +
+                         launch.passes * (model_.stream_pass + rounds * m * model_.stream_round_per_token) +
+                         (algorithm_.split > 1 ? model_.stream_exchange : 0);
     const auto waves =
         static_cast<double>(ceil_div(work_.batch * launch.clusters_per_matrix, gpu_.clusters[algorithm_.split]));
     const double idle_memory = model_.stream_idle_memory + m * model_.stream_idle_memory_per_token;
     const double late_start = !work_.is_prepared   ? model_.stream_start_unprepared
                               : algorithm_.half_sm ? 0
                                                    : model_.stream_start_in_whole_sm;
+    // Where a kernel leaves some SMs idle, the next one puts two blocks on each of those.
+    const bool leaves_sms = work_.batch * launch.clusters_per_matrix * algorithm_.split < gpu_.sms;
+    const double crowding = algorithm_.half_sm && leaves_sms ? 1 + model_.stream_crowding : 1;
     const double rings = algorithm_.half_sm && algorithm_.tokens > 8 ? model_.stream_short_rings : 1;
-    return late_start + overlapped({model_.stream_start + waves * block * rings, memory() + idle_memory});
+    return late_start + overlapped({model_.stream_start + waves * block * rings * crowding, memory() + idle_memory});
   }
 
   double wgmma() const {
     const bool half_sm = algorithm_.half_sm;
     const int split = algorithm_.split;
     const double tokens = algorithm_.tokens;
-    const int64_t tiles = tile_count(work_, algorithm_);
+    const WgmmaLaunch launch = wgmma_launch(work_, algorithm_, gpu_);
+    const int64_t tiles = launch.tiles;
     const int64_t turns = ceil_div(tiles, gpu_.clusters[split]);  // tiles that the busiest SM has a share of
     const double together = half_sm && turns > 1 ? 2 : 1;
     const double chunks = ceil_div(layout_.chunks * work_.terms, split);
     const double atoms = algorithm_.groups * round_up(static_cast<int>(chunks), algorithm_.ways);
 
     const auto load = static_cast<double>(turns);
+    // Clusters of these sizes do not tile a GPC, so those of consecutive kernels land on the SMs unevenly.
+    const bool is_uneven = half_sm && (split & (split - 1)) != 0;
+    const double crowding = is_uneven ? 1 + model_.crowding_per_group * algorithm_.groups * algorithm_.ways : 1;
+    const double x_lead = (launch.x_stages - 1.0) * WgmmaShape{algorithm_.tokens}.x_stage_cols() / kAtomCols;
+    const double w_latency = launch.token_tiles == 1 ? model_.memory_latency : model_.l2_latency;
 
     const double megabytes = chunks * (tokens * kAtomCols * 2 + algorithm_.groups * 4 * layout_.atom_bytes) / kMegabyte;
-    const double loops = overlapped({load * atoms * wgmma_atom(algorithm_.groups * algorithm_.ways * together),
-                                     load * megabytes * model_.sm_input_per_mb,
-                                     static_cast<double>(tiles * split) * megabytes * model_.l2_per_mb});
+    const double loops =
+        crowding * overlapped({load / together * chunks * w_latency / (launch.w_stages - 1),
+                               load / together * chunks * model_.l2_latency / x_lead,
+                               load * atoms * wgmma_atom(algorithm_.groups * algorithm_.ways * together),
+
+                               static_cast<double>(tiles * split) * megabytes * model_.l2_per_mb});
 
     const double outputs = tokens * algorithm_.groups;
     const int peers = split * algorithm_.ways;
@@ -83,8 +94,7 @@ class Estimator {
     const double tokens = algorithm_.tokens;
     const double decoding = is_fp4() && is_fp16() ? kFp16Work : 1;
     double mma = tokens * model_.mma_per_token;
-    double latency =
-        decoding * (is_fp4() ? model_.latency_fp4 : model_.latency_fp8) + tokens * model_.latency_per_token;
+    double latency = decoding * (is_fp4() ? model_.latency_fp4 : model_.latency_fp8);
     if (info(work_.format).is_blockwise()) {
       const bool in_turns = WgmmaShape{algorithm_.tokens}.takes_turns() && algorithm_.groups == 2;
       mma += tokens * (in_turns ? model_.rescale_per_token_in_turns : model_.rescale_per_token);

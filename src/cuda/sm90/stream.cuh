@@ -35,7 +35,7 @@ struct StreamConfig {
   /// The weights always become bf16, whose exponents cover the scales. An fp16 x is the exact sum of two bf16 terms.
   static constexpr int kTerms = kShape.is_fp16 ? 2 : 1;
   /// x takes 16 registers for each tile and term, and two blocks an SM leave a thread 96.
-  static constexpr bool kHasSpareRegisters = kTiles * kTerms == 1;
+  static constexpr bool kHasSpareRegisters = kTiles * kTerms == 1 && !E::kIsMx;
   static constexpr int kBlocksPerSm = kTiles * kTerms < 4 ? 2 : 1;
 };
 
