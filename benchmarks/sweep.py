@@ -6,8 +6,9 @@ Each line is: format, whether the weight was prepared, M, N, K, the algorithm, m
 from functools import partial
 from itertools import cycle
 
-import blockscale as bs
 import torch
+
+import blockscale as bs
 from blockscale.bench import timing
 from blockscale.bench.cases import TUNED_SHAPES
 from blockscale.bench.run import copies_of

@@ -2,8 +2,9 @@
 
 from functools import partial
 
-import blockscale as bs
 import torch
+
+import blockscale as bs
 from blockscale.bench.timing import measure
 from blockscale.cli import default_device, describe
 

@@ -1,7 +1,8 @@
 """The least that uses blockscale, for a package installed from a wheel or from git."""
 
-import blockscale as bs
 import torch
+
+import blockscale as bs
 from blockscale.cli import default_device
 
 device = default_device()

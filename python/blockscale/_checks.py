@@ -15,10 +15,12 @@ def refuse_type(call: str, name: str, needed: str, got: object) -> NoReturn:
 def require_tensor(call: str, name: str, value: object) -> None:
     if not isinstance(value, torch.Tensor):
         refuse_type(call, name, "a tensor", value)
-    if not (value.is_cuda or value.is_cpu) or value.layout != torch.strided:
+    if not (value.is_cuda or value.is_cpu) or value.layout != torch.strided or value.is_nested:
         raise ValueError(
             f"{call}: {name} must be a dense tensor on the CPU or a CUDA device, got {value.layout} on {value.device}"
         )
+    if value.is_complex():
+        refuse_type(call, name, "real", value.dtype)
 
 
 def require_float_dtype(call: str, name: str, dtype: object) -> None:

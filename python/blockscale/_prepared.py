@@ -74,3 +74,6 @@ def prepare(q: QuantizedTensor, *, activations: str | None = None) -> PreparedWe
     if activations is not None:
         native.parse_format(activations)
     return PreparedWeight(q)
+
+
+torch.serialization.add_safe_globals([prepare])

@@ -24,7 +24,7 @@ def _as_stored(name: str, tensor: torch.Tensor, dtype: torch.dtype, format: str)
     if tensor.dtype not in (dtype, torch.uint8):
         refuse_type("QuantizedTensor", name, f"{dtype} or torch.uint8 for {format}", tensor.dtype)
     try:
-        return tensor.detach().view(torch.float32 if dtype == torch.float32 else torch.uint8)
+        return tensor.detach().resolve_neg().view(torch.float32 if dtype == torch.float32 else torch.uint8)
     except RuntimeError as error:
         raise ValueError(
             f"QuantizedTensor: uint8 {name} must be the bytes of float32 values for {format}, "
@@ -40,7 +40,7 @@ def _as_scale(scale: TensorScale, device: torch.device) -> TensorScale:
     require_tensor("QuantizedTensor", "tensor_scale", scale)
     if scale.is_cpu and scale.dim() == 0 and device.type != "cpu":
         return float(scale)
-    return scale.detach()
+    return scale.detach().resolve_neg()
 
 
 class QuantizedTensor:
@@ -63,7 +63,9 @@ class QuantizedTensor:
         format_id, layout_id = native.parse_format(format), native.parse_scale_layout(scale_layout)
         stored_data = _as_stored("data", data, DTYPES[format].data, format)
         stored_scales = _as_stored("scales", scales, DTYPES[format].scales, format)
-        self._data, self._scales, self._format, self._scale_layout = data, scales, format, scale_layout
+        # Detached, so that these stay the bytes that are used when the caller points a parameter elsewhere.
+        self._data, self._scales = data.detach(), scales.detach()
+        self._format, self._scale_layout = format, scale_layout
         self._tensor_scale = _as_scale(tensor_scale, data.device)
         self._parts = (QUANTIZED, stored_data, stored_scales, format_id, self._tensor_scale, layout_id)
         self._shape = torch.Size(native.shape_of(*self._operand))
@@ -134,7 +136,7 @@ class QuantizedTensor:
     def __reduce__(self) -> tuple[Any, ...]:
         # Bytes pickle in every version of torch, and the narrow dtypes do not.
         parts = (self._parts[1], self._parts[2], self._format, self._tensor_scale, self._scale_layout)
-        return _wrap, parts
+        return _restore, (*parts, self._data.dtype != torch.uint8, self._scales.dtype != torch.uint8)
 
     def __repr__(self) -> str:
         return f"QuantizedTensor({self._format}, shape={list(self._shape)}, device={self.device})"
@@ -144,6 +146,24 @@ def _wrap(
     data: torch.Tensor, scales: torch.Tensor, format: str, tensor_scale: TensorScale, scale_layout: str
 ) -> QuantizedTensor:
     return QuantizedTensor(data, scales, format, tensor_scale=tensor_scale, scale_layout=scale_layout)
+
+
+def _restore(
+    data: torch.Tensor,
+    scales: torch.Tensor,
+    format: str,
+    tensor_scale: TensorScale,
+    scale_layout: str,
+    data_is_typed: bool,
+    scales_are_typed: bool,
+) -> QuantizedTensor:
+    """Pickles name this function, so its place and its arguments are a stored format."""
+    data = data.view(DTYPES[format].data) if data_is_typed else data
+    scales = scales.view(DTYPES[format].scales) if scales_are_typed else scales
+    return _wrap(data, scales, format, tensor_scale, scale_layout)
+
+
+torch.serialization.add_safe_globals([_restore])
 
 
 def empty(
@@ -172,7 +192,7 @@ def quantize(
     """
     require_tensor("quantize", "x", x)
     require_float_dtype("quantize", "x", x.dtype)
-    x = with_one_batch_stride(x.detach())
+    x = with_one_batch_stride(x.detach().resolve_neg())
     derives = format == "nvfp4" and tensor_scale is None
     if derives:
         tensor_scale = torch.empty((), dtype=torch.float32, device=x.device)

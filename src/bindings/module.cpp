@@ -29,9 +29,9 @@ class Reader {
     return Dims(std::span(shape.data(), shape.size()));
   }
 
-  std::string text(const char* name) {
+  std::string text(const char* name, bool is_optional = false) {
     const ffi::AnyView value = next();
-    if (value == nullptr) return {};
+    if (is_optional && value == nullptr) return {};
     const auto string = value.try_cast<std::string>();
     if (!string) refuse<TypeError>(name, "be a string, got " + value.GetTypeKey());
     return *string;
@@ -132,7 +132,7 @@ struct LinearCall {
       : x(in.activations()),
         w(in.weight()),
         out(in.view("out")),
-        algorithm(in.text("algorithm")),
+        algorithm(in.text("algorithm", true)),
         options{in.optional_view("bias"), in.scale("alpha"), algorithm, in.optional_view("workspace")} {}
 
   Activations x;

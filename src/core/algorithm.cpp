@@ -4,10 +4,11 @@ namespace blockscale {
 namespace {
 
 /// Enough bytes to keep the memory busy. More only lengthen the queues that x, the output and the signal that a kernel
-/// has ended all wait in.
-int stages_in_flight(int stage_bytes, int stages) {
-  constexpr int kBytes = 30 * 1024;
-  return std::min(std::max((kBytes + stage_bytes / 2) / stage_bytes, 2), stages);
+/// has ended all wait in. A block with few weights spends longer on its arithmetic than on its loads, and takes less.
+int stages_in_flight(int64_t block_bytes, int stage_bytes, int stages) {
+  const bool is_small = block_bytes <= 80 * 1024;
+  const int wanted = ((is_small ? 22 : 30) * 1024 + stage_bytes / 2) / stage_bytes;
+  return std::min(std::max(wanted, is_small ? 1 : 2), stages);
 }
 
 /// About what an SM receives while the next kernel is being launched, so that its first loads follow the last of these.
@@ -59,7 +60,8 @@ WgmmaLaunch wgmma_launch(const Workload& work, const Algorithm& algorithm, const
     grown = (x_first && grow(launch.x_stages, shape.x_stage_bytes())) || grow(launch.w_stages, launch.w_stage_bytes) ||
             grow(launch.x_stages, shape.x_stage_bytes());
   }
-  launch.in_flight = stages_in_flight(launch.w_stage_bytes, launch.w_stages);
+  const int64_t block_bytes = launch.tiles * work.layout().chunks * work.terms * launch.w_stage_bytes / launch.blocks;
+  launch.in_flight = stages_in_flight(block_bytes, launch.w_stage_bytes, launch.w_stages);
   launch.lead = ceil_div(kLeadBytes, launch.w_stage_bytes);
 
   // The fp32 sums that the blocks of a cluster exchange lie over the rings.
@@ -103,10 +105,8 @@ StreamLaunch stream_launch(const Workload& work, const Algorithm& algorithm, con
   launch.shared_bytes = shared_budget(algorithm, gpu);
   const int fixed_bytes = kStreamHeaderBytes + launch.strips_per_pass * sum_bytes + launch.x_stages * x_stage_bytes;
   launch.w_stages = std::min((launch.shared_bytes - fixed_bytes) / launch.w_stage_bytes, kMaxStages);
-  // When a block has this little, its arithmetic takes longer than its loads, and they should disturb it even less.
-  const bool is_small = int64_t{strips} * launch.chunks_per_block * layout.atom_bytes <= 80 * 1024;
-  launch.in_flight =
-      is_small && launch.w_stage_bytes > 12 * 1024 ? 1 : stages_in_flight(launch.w_stage_bytes, launch.w_stages);
+  const int64_t block_bytes = int64_t{strips} * launch.chunks_per_block * layout.atom_bytes;
+  launch.in_flight = stages_in_flight(block_bytes, launch.w_stage_bytes, launch.w_stages);
   return launch;
 }
 

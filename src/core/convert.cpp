@@ -59,7 +59,7 @@ void quantize(const View& x, const QuantizedTensor& q, Rounding rounding, Stream
   const Matrix input = to_matrix({"quantize", "x"}, x);
   const QuantizedMatrix output = to_output({"quantize", "q"}, q, x, x.sizes);
   if (const float scale = output.tensor_scale.value; scale == 0 || !std::isfinite(scale)) {
-    Argument{"quantize", "tensor_scale"}.refuse("be finite and not zero", std::to_string(scale));
+    Argument{"quantize", "tensor_scale"}.refuse("be finite and not zero in fp32", std::to_string(scale));
   }
   rounding = resolve(rounding, q.format);
   if (!input.shape.empty()) backend_for("quantize", x.device).quantize(input, output, rounding, {x.device, stream});

@@ -40,8 +40,11 @@ class Estimator {
     // Where a kernel leaves some SMs idle, the next one puts two blocks on each of those.
     const bool leaves_sms = work_.batch * launch.clusters_per_matrix * algorithm_.split < gpu_.sms;
     const double crowding = algorithm_.half_sm && leaves_sms ? 1 + model_.stream_crowding : 1;
-    const double rings = algorithm_.half_sm && algorithm_.tokens > 8 ? model_.stream_short_rings : 1;
-    return late_start + overlapped({model_.stream_start + waves * block * rings * crowding, memory() + idle_memory});
+    // What does not fit the ring is requested a ring's length ahead.
+    const double bytes = strips * launch.chunks_per_block * layout_.atom_bytes;
+    const double latencies =
+        std::max(bytes / launch.w_stage_bytes - launch.w_stages, 0.0) / (launch.w_stages - 1) * model_.stream_latency;
+    return late_start + overlapped({waves * overlapped({block, latencies}) * crowding, memory() + idle_memory});
   }
 
   double wgmma() const {

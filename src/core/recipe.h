@@ -35,14 +35,22 @@ template <class E>
 class Recipe {
  public:
   /// `rounding` is not `kDefault` for the MX formats.
-  BLOCKSCALE_HD Recipe(Rounding rounding, float tensor_scale) : rounding_(rounding), tensor_scale_(tensor_scale) {}
+  BLOCKSCALE_HD Recipe(Rounding rounding, float tensor_scale)
+      : rounding_(rounding), divisor_(tensor_scale), tensor_scale_(1) {
+    // NVFP4 meets its tensor scale later, in the order that other libraries use. A tiny one and the values are first
+    // raised alike, so that the reciprocal of the scales stays finite.
+    if constexpr (E::kIsNvfp4) {
+      divisor_ = fabsf(tensor_scale) < 0x1p-100F ? 0x1p-32F : 1;
+      tensor_scale_ = divisor_ == 1 ? tensor_scale : tensor_scale * 0x1p32F;
+    }
+  }
 
-  /// The segment to quantize. NVFP4 meets its tensor scale later, in the order that other libraries use.
+  /// The segment to quantize.
   BLOCKSCALE_HD Segment load(const Matrix& x, Position at) const {
     Segment segment = load_segment(x, at);
-    if (!E::kIsNvfp4 && tensor_scale_ != 1) {
+    if (divisor_ != 1) {
       BLOCKSCALE_UNROLL
-      for (float& value : segment.value) value /= tensor_scale_;
+      for (float& value : segment.value) value /= divisor_;
     }
     return segment;
   }
@@ -108,8 +116,7 @@ class Recipe {
   BLOCKSCALE_HD ScaleChoice with_multiplier(uint32_t bits) const {
     if (bits == kNanScale) return {bits, 0};
     if constexpr (E::kIsNvfp4) {
-      const float multiplier = 1 / tensor_scale_ / E4M3::decode(bits);
-      return {bits, bits == 0 ? 0 : copysignf(fminf(fabsf(multiplier), FLT_MAX), multiplier)};
+      return {bits, bits == 0 ? 0 : 1 / tensor_scale_ / E4M3::decode(bits)};
     } else if constexpr (E::kIsMx) {
       return {bits, E8M0::decode(254 - bits)};
     } else {
@@ -141,6 +148,7 @@ class Recipe {
   }
 
   Rounding rounding_;
+  float divisor_;
   float tensor_scale_;
 };
 

@@ -30,6 +30,10 @@ class Route {
       work_.terms = info(std::get<QuantizedMatrix>(problem.x).format).is_blockwise() ? 3 : 1;
       stages_x_ = true;
     }
+    if (staged_cols() > INT32_MAX) {
+      Argument{"linear", "x"}.refuse("have at most 2^31 / 3 columns on the GPU if it is fp32 or blockwise FP8",
+                                     std::to_string(work_.k));
+    }
     const auto* w = std::get_if<QuantizedMatrix>(&problem.w);
     const Output& output = problem.output;
     work_.out_dtype = output.out.dtype;

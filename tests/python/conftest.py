@@ -1,7 +1,8 @@
 import pytest
 import torch
-from blockscale.cli import usable_gpus
 from hypothesis import HealthCheck, settings
+
+from blockscale.cli import usable_gpus
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)

@@ -1,9 +1,10 @@
 """The formats again, from ml_dtypes and plain torch, and the numerical contract, with none of the library's code."""
 
-import blockscale as bs
 import ml_dtypes
 import numpy as np
 import torch
+
+import blockscale as bs
 
 BLOCKS = {
     "nvfp4": (1, 16),

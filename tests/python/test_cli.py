@@ -2,8 +2,9 @@
 
 import json
 
-import blockscale as bs
 import pytest
+
+import blockscale as bs
 from blockscale.bench import contenders
 from blockscale.cli import main
 

@@ -1,15 +1,18 @@
 """Bad input is refused, by name, before anything is written."""
 
-import blockscale as bs
 import pytest
 import torch
 from oracle import like, ones
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import blockscale as bs
 
 BAD_CALLS = {
     "k": (lambda t: {"x": t(4, 32)}, ValueError, r"linear: x must have a last axis of 64.*got shape \[4, 32\]"),
     "x scalar": (lambda t: {"x": t(())}, ValueError, "linear: x must have at least one axis"),
     "x double": (lambda t: {"x": t(4, 64).double()}, TypeError, "linear: x must be bfloat16.*got float64"),
     "x bytes": (lambda t: {"x": t(4, 64).byte()}, TypeError, "linear: x must be bfloat16.*got uint8"),
+    "x complex": (lambda t: {"x": t(4, 64).cfloat()}, TypeError, "linear: x must be real, got torch.complex64"),
     "x list": (lambda t: {"x": [1.0] * 64}, TypeError, "linear: x must be a tensor or a QuantizedTensor, got list"),
     "x meta": (lambda t: {"x": t(4, 64).to("meta")}, ValueError, "linear: x must be a dense tensor.*meta"),
     "x sparse": (lambda t: {"x": t(4, 64).to_sparse()}, ValueError, "linear: x must be a dense tensor"),
@@ -25,6 +28,7 @@ BAD_CALLS = {
     "bias rows": (lambda t: {"bias": t(4, 8)}, ValueError, r"linear: bias must have shape \[8\], got \[4, 8\]"),
     "bias int": (lambda t: {"bias": t(8).int()}, TypeError, "linear: bias must be bfloat16.*got int32"),
     "bias number": (lambda t: {"bias": 1.0}, TypeError, "linear: bias must be a tensor, got float"),
+    "alpha text": (lambda t: {"alpha": "2"}, TypeError, "linear: alpha must be a number or a tensor, got str"),
     "alpha size": (lambda t: {"alpha": t(2)}, ValueError, r"linear: alpha must be one value, got shape \[2\]"),
     "alpha half": (lambda t: {"alpha": t(1).half()}, TypeError, "linear: alpha must be float32, got float16"),
     "out_dtype": (lambda t: {"out_dtype": torch.float16}, TypeError, "linear: out must be torch.float16"),
@@ -33,7 +37,7 @@ BAD_CALLS = {
     "out int": (lambda t: {"out": t(4, 8).int()}, TypeError, "linear: out must be bfloat16.*got int32"),
     "out repeats": (lambda t: {"out": t(8).expand(4, 8)}, ValueError, "linear: out must not overlap itself"),
     "out repeats in four axes": (
-        lambda t: {"x": t(2, 2, 4, 64), "out": t(2, 4, 8).expand(2, 2, 4, 8)},
+        lambda t: {"x": t(2, 2, 4, 64), "out": t(99).as_strided((2, 2, 4, 8), (8, 8, 8, 1))},
         ValueError,
         "linear: out must not overlap itself",
     ),
@@ -61,6 +65,12 @@ def test_linear_refuses_mixed_devices(name):
     with pytest.raises(ValueError, match=f"linear: {name} must be on cuda:0, got cpu"):
         bs.linear(w=ones((8, 64), "nvfp4", "cuda"), **call)
     assert (call["out"] == 1).all()
+
+
+def test_tracing_is_refused_because_it_would_miss_the_call():
+    q = ones((8, 64), "nvfp4", "cpu")
+    with pytest.raises(RuntimeError, match="cannot record this call"):
+        make_fx(lambda x: bs.linear(x, q))(torch.ones(4, 64))
 
 
 def test_a_parameter_is_fine_where_no_gradient_is_wanted():

@@ -1,9 +1,10 @@
 """Operands past 2^31 elements, and those that are converted in several panels."""
 
-import blockscale as bs
 import pytest
 import torch
 from oracle import Expected, like, ones, random_weight, raw
+
+import blockscale as bs
 
 pytestmark = [pytest.mark.gpu, pytest.mark.large]
 MOST_WORKSPACE = 2 * 128 * 2**20

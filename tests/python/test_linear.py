@@ -1,6 +1,6 @@
 """Shapes, layouts and options of `linear`."""
 
-import blockscale as bs
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -18,6 +18,8 @@ from oracle import (
     raw,
     swizzle,
 )
+
+import blockscale as bs
 
 formats = pytest.mark.parametrize("format", bs.FORMATS)
 half_types = pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
@@ -189,3 +191,17 @@ def test_autograd_sees_that_out_was_overwritten(device):
     bs.linear(torch.ones(1, 32, device=device), ones((16, 32), "mxfp4", device), out=out)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_lazily_negated_views_keep_their_sign(device):
+    negated = lambda tensor: torch.complex(tensor, -tensor).conj().imag  # noqa: E731
+    x, w, bias = (torch.randn(shape, device=device) for shape in [(3, 64), (8, 64), (8,)])
+    out = negated(torch.zeros(3, 8, device=device))
+    assert out.is_neg()
+    bs.linear(negated(x), bs.quantize(negated(w), "mxfp8"), negated(bias), alpha=negated(bias[0]), out=out)
+    Expected(x, bs.quantize(w, "mxfp8"), bias, bias[0]).check(out)
+
+
+@pytest.mark.parametrize("alpha", [2, np.float64(2), np.int64(2), np.float16(2)])
+def test_alpha_may_be_any_real_number(alpha):
+    assert (bs.linear(torch.ones(1, 32), ones((4, 32), "mxfp4", "cpu"), alpha=alpha) == 64).all()

@@ -1,6 +1,5 @@
 """The numerical contract of `linear`."""
 
-import blockscale as bs
 import pytest
 import torch
 from oracle import (
@@ -19,6 +18,8 @@ from oracle import (
     raw,
     values,
 )
+
+import blockscale as bs
 
 formats = pytest.mark.parametrize("format", bs.FORMATS)
 half_types = pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
@@ -141,6 +142,18 @@ def test_scales_of_any_span_in_one_row(format, dtype, m, span, device):
     scales = (exponents + 127).to(torch.uint8) if format in MX else torch.exp2(exponents.float()) * 1.37
     picked = torch.arange(k, device=device) // 32 == torch.arange(m, device=device)[:, None] * 7 % (k // 32)
     check_every_way(torch.randn(m, k, device=device, dtype=dtype) * picked, like(q, scales=scales))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["fp8_1x128", "mxfp4"])
+def test_warpgroups_of_one_block_may_take_different_routes(format):
+    q = random_weight((4096, 512), format, "cuda")
+    wide = torch.randperm(64, device="cuda")[:32] * 64
+    raw(q.scales)[wide, 1] += 20 << (23 if format in BLOCKWISE else 0)
+    x = torch.randn(4096, 512, device="cuda", dtype=torch.bfloat16)
+    expected, w = Expected(x, q), bs.prepare(q)
+    for name in ("wgmma_160x128", "wgmma_256x128", "wgmma_128x256") * 3:
+        expected.check(bs.linear(x, w, algorithm=name), name)
 
 
 @formats

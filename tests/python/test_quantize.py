@@ -1,11 +1,12 @@
 """`quantize` and `dequantize`, against ml_dtypes, torchao and published values."""
 
-import blockscale as bs
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
 from oracle import BLOCKS, BLOCKWISE, FP4, MX, element_type, like, linear_scales, random_weight, raw, swizzle, values
+
+import blockscale as bs
 
 formats = pytest.mark.parametrize("format", bs.FORMATS)
 FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -165,6 +166,13 @@ def test_search_finds_the_best_scale(format, device):
 def test_zeros_get_finite_scales(format, device):
     q = bs.quantize(torch.zeros(4, 64, device=device), format)
     assert (values(q) == 0).all()
+
+
+@pytest.mark.parametrize("tensor_scale", [1e-30, 2e-38])
+def test_nvfp4_with_a_tiny_tensor_scale(tensor_scale, device):
+    x = torch.randn(64, 64, device=device) * tensor_scale / 10
+    q = bs.quantize(x, "nvfp4", tensor_scale=tensor_scale)
+    assert (values(q) - x).norm() / x.double().norm() < 0.11
 
 
 def test_nvfp4_scale_saturates(device):

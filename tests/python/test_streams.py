@@ -2,10 +2,11 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-import blockscale as bs
 import pytest
 import torch
 from oracle import Expected, one_of_each_kernel, ones, random_weight, raw
+
+import blockscale as bs
 
 pytestmark = pytest.mark.gpu
 rows = pytest.mark.parametrize("m", [1, 16, 48, 600])

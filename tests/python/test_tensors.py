@@ -1,14 +1,22 @@
 """`QuantizedTensor` and prepared weights as containers."""
 
 import copy
+import io
 import pickle
 
-import blockscale as bs
 import pytest
 import torch
 from oracle import BLOCKWISE, like, linear_scales, random_weight, raw
 
+import blockscale as bs
+
 formats = pytest.mark.parametrize("format", bs.FORMATS)
+
+
+def save_and_load(value):
+    file = io.BytesIO()
+    torch.save(value, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
 def assert_same(a, b):
@@ -70,7 +78,8 @@ def test_fp4_data_may_have_the_torch_dtype(device):
 def test_moving_copying_and_pickling(format, device):
     q = random_weight((20, 256), format, "cpu", scale_layout="swizzled")
     w = bs.prepare(q).to(device)
-    for clone in (copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))):
+    for clone in (copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value)), save_and_load):
+        assert (clone(q).data.dtype, clone(q).scales.dtype) == (q.data.dtype, q.scales.dtype)
         assert_same(clone(q.to(device)), q)
         assert_same(clone(w).unpack(), q)
         assert clone(w).device.type == clone(q.to(device)).device.type == device

@@ -176,6 +176,7 @@ class StreamBlock {
       // With registers to spare, this is worked out while the previous kernel still runs.
       cuda::std::optional<Finisher> finisher;
       if constexpr (Config::kHasSpareRegisters) finisher.emplace(*this, pass, strips);
+      const bool needs_care = params_.source.needs_care(batch_, pass, strips, lane);
       cudaGridDependencySynchronize();
       Column columns[2];
 #pragma unroll
@@ -210,7 +211,7 @@ class StreamBlock {
             if (round > 0 && 4 * tile < pairs_left) totals[tile] = own_totals[32 * tile];
           }
 
-          if constexpr (Atoms > 0) add_atoms(shares, x, t, totals);
+          if constexpr (Atoms > 0) add_atoms(shares, x, needs_care, t, totals);
 #pragma unroll
           for (int tile = 0; tile < Config::kTiles; ++tile) {
             if (4 * tile < pairs_left) own_totals[32 * tile] = totals[tile];

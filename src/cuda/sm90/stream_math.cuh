@@ -163,30 +163,32 @@ __device__ __forceinline__ void add_exactly(const Share<typename Config::E>& sha
 /// Applies the scales in the quickest way that is exact for them.
 template <class Config, int Atoms>
 __device__ __forceinline__ void add_atoms(const Share<typename Config::E> (&shares)[Atoms],
-                                          const Tokens<Config> (&x)[Atoms], int t, float4 (&totals)[Config::kTiles]) {
-  if constexpr (Config::E::kIsMx) {
-    bool outside = false;
+                                          const Tokens<Config> (&x)[Atoms], bool needs_care, int t,
+                                          float4 (&totals)[Config::kTiles]) {
+  if constexpr (Config::E::kIsMx)
+    if (needs_care) {
+      bool outside = false;
 #pragma unroll
-    for (const auto& share : shares)
-      outside |= is_outside_window<Config>(share.scales.top) | is_outside_window<Config>(share.scales.bottom);
-    if (__any_sync(~0U, outside)) [[unlikely]] {
-      // Zero blocks usually have the least scale, and any finite multiplier suits them.
-      const auto matters = [](uint32_t scale, uint32_t nonzero) {
-        return is_outside_window<Config>(scale) && (nonzero != 0 || scale == E8M0::kNan);
-      };
-      outside = false;
+      for (const auto& share : shares)
+        outside |= is_outside_window<Config>(share.scales.top) | is_outside_window<Config>(share.scales.bottom);
+      if (__any_sync(~0U, outside)) [[unlikely]] {
+        // Zero blocks usually have the least scale, and any finite multiplier suits them.
+        const auto matters = [](uint32_t scale, uint32_t nonzero) {
+          return is_outside_window<Config>(scale) && (nonzero != 0 || scale == E8M0::kNan);
+        };
+        outside = false;
 #pragma unroll
-      for (const auto& share : shares) {
-        const uint2 nonzero = Config::Source::nonzero(share);
-        outside |= matters(share.scales.top, nonzero.x) | matters(share.scales.bottom, nonzero.y);
-      }
-      if (__any_sync(~0U, outside)) {
+        for (const auto& share : shares) {
+          const uint2 nonzero = Config::Source::nonzero(share);
+          outside |= matters(share.scales.top, nonzero.x) | matters(share.scales.bottom, nonzero.y);
+        }
+        if (__any_sync(~0U, outside)) {
 #pragma unroll
-        for (int i = 0; i < Atoms; ++i) add_exactly(shares[i], x[i], t, totals);
-        return;
+          for (int i = 0; i < Atoms; ++i) add_exactly(shares[i], x[i], t, totals);
+          return;
+        }
       }
     }
-  }
 #pragma unroll
   for (int i = 0; i < Atoms; ++i) add_folded(shares[i], x[i], t, totals);
 }

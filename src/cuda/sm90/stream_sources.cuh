@@ -105,9 +105,19 @@ struct PreparedSource {
   __device__ const uint8_t& state(int batch, int n) const {
     return row_states[int64_t{batch} * batch_strips * kStripRows + n];
   }
-  __device__ bool is_broken(int batch, int n) const { return E::kBits == 8 && state(batch, n) == kNonFinite; }
+  __device__ bool is_broken(int batch, int n) const { return !E::kIsNvfp4 && state(batch, n) == kNonFinite; }
+  /// Run by a warp. Whether any MX scale of these strips, at most 32, may be outside the window.
+  __device__ bool needs_care(int batch, int first_strip, int strips, int lane) const {
+    if (!E::kIsMx) return false;
+    const Words states = lane < strips ? load_as<Words>(&state(batch, (first_strip + lane) * kStripRows)) : Words{};
+    uint32_t wide = 0;
+#pragma unroll
+    for (const uint32_t word : states.word) wide |= __vcmpeq4(word, kTooWideForBoth * 0x01010101U);
+    return __any_sync(~0U, wide != 0);
+  }
+
   __device__ void prefetch_states(int batch, int first, int count, int lane) const {
-    for (int n = first + lane * kStripRows; E::kBits == 8 && n < first + count; n += 32 * kStripRows)
+    for (int n = first + lane * kStripRows; !E::kIsNvfp4 && n < first + count; n += 32 * kStripRows)
       prefetch_to_l2(&state(batch, n));
   }
 
@@ -259,6 +269,7 @@ struct StandardSource {
   }
 
   __device__ bool is_broken(int /*batch*/, int /*n*/) const { return false; }
+  __device__ bool needs_care(int /*batch*/, int /*first_strip*/, int /*strips*/, int /*lane*/) const { return true; }
   __device__ void prefetch_states(int /*batch*/, int /*first*/, int /*count*/, int /*lane*/) const {}
 
   __device__ static uint2 nonzero(const Share<E>& share) { return any_in_rows(share, E::nonzero_codes); }

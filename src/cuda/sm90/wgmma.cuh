@@ -170,6 +170,8 @@ class WgmmaBlock {
     chunks_ = uniform(chunks_);
     w_.data += uniform(warp * params_.layout.atom_bytes);
     Column* columns = header_.columns + warp_in_block * kStripRows;
+    const typename WarpTile<Config>::Turns turns{warp / 4, params_.groups == 2};
+    turns.start();
 
     for_each_tile([&](Tile tile) {
       tile = {uniform(tile.batch), uniform(tile.first_token), uniform(tile.first_col)};
@@ -183,7 +185,7 @@ class WgmmaBlock {
       __syncwarp();
 
       WarpTile<Config> own;
-      const typename WarpTile<Config>::Turns turns{warp / 4, params_.groups == 2};
+
       if (states.is_exact) [[unlikely]] {
         own.multiply_exactly(w_, x_, chunks_, params_.layout.scale_bytes, turns);
       } else {
@@ -193,7 +195,6 @@ class WgmmaBlock {
       if (launch_.stores_boxes) {
         finish_in_slab(own, columns, warp);
       } else {
-        cute::cluster_arrive_relaxed();
         const int tokens = static_cast<int>(params_.output.out.shape.rows) - tile.first_token;
         const Exchange<Config> exchange(x_.data, header_.arrived, warp_in_block, Config::kIsLight ? params_.ways : 1,
                                         params_.split, tokens);

@@ -62,13 +62,16 @@ class Exchange {
         first_own_(self_ - first_owner_ + (self_ < first_owner_ ? peers_ : 0)),
         inbox_quads_(divide(Config::kTokens / 8 + peers_ - 1, peers_) * peers_ * 32),
         inbox_(reinterpret_cast<float4*>(shared) + warp * inbox_quads_ + threadIdx.x % 32) {
+    sync_multipliers();
+    if (split > 1) cute::cluster_arrive_relaxed();
     const int own_groups = divide(groups_ - first_own_ + peers_ - 1, peers_);
     if (cute::elect_one_sync()) arrived_.arrive_and_expect_tx(own_groups * (peers_ - ways) * 32 * sizeof(float4));
   }
 
-  /// The inboxes lie over the rings, so this waits until every warp of the cluster has left them and said so.
+  /// The inboxes lie over the rings, so this waits until every warp of the cluster has left them and begun its
+  /// exchange.
   __device__ void send(const WarpTile<Config>& own) const {
-    cute::cluster_wait();
+    if (peers_ >> way_bits_ > 1) cute::cluster_wait();
     int owner = first_owner_;
     float4* slot = inbox_ + self_ * 32;
 #pragma unroll
@@ -84,7 +87,7 @@ class Exchange {
       owner = owner + 1 == peers_ ? 0 : owner + 1;
       slot += owner == first_owner_ ? peers_ * 32 : 0;
     }
-    if (way_bits_ > 0) cutlass::arch::NamedBarrier::sync(blockDim.x - Config::kLoaderThreads, kMaxGroups);
+    if (way_bits_ > 0) sync_multipliers();
   }
 
   /// `n` is the warp's first column. A plain output is 16-bit with aligned rows, and has no scale for each row.
@@ -101,6 +104,10 @@ class Exchange {
   }
 
  private:
+  __device__ static void sync_multipliers() {
+    cutlass::arch::NamedBarrier::sync(blockDim.x - Config::kLoaderThreads, kMaxGroups);
+  }
+
   /// For small numbers. The half keeps the quotient away from the whole numbers, where rounding would matter.
   __device__ static int divide(int value, int divisor) { return static_cast<int>(__fdividef(value + 0.5F, divisor)); }
   __device__ static int modulo(int value, int divisor) { return value - divide(value, divisor) * divisor; }

@@ -55,12 +55,15 @@ class WarpTile {
     int group;
     bool are_taken;
 
-    __device__ void wait(int chunk) const {
-      if (kPays && are_taken && group + chunk > 0) cutlass::arch::NamedBarrier::sync(2 * kGroupThreads, group);
+    /// Once for each kernel. The first turn is the first group's.
+    __device__ void start() const {
+      if (group == 1) pass();
     }
-    __device__ void pass(int chunk, int chunks) const {
-      if (kPays && are_taken && group + chunk < chunks)
-        cutlass::arch::NamedBarrier::arrive(2 * kGroupThreads, group ^ 1);
+    __device__ void wait() const {
+      if (kPays && are_taken) cutlass::arch::NamedBarrier::sync(2 * kGroupThreads, group);
+    }
+    __device__ void pass() const {
+      if (kPays && are_taken) cutlass::arch::NamedBarrier::arrive(2 * kGroupThreads, group ^ 1);
     }
   };
 
@@ -84,13 +87,14 @@ class WarpTile {
     for (int i = 0; i < kCells; ++i) {
       cell_offsets[i] = pinned(Atom<E>::cell_offset(2 * i + lane / 8 / kCells, lane / 8 % kCells, lane % 8));
     }
+    const uint8_t* atom = w.stage();
     const auto load_words = [&](int step) {
-      return load_matrices(w.stage() + cell_offsets[step % 4 / kStepsPerLoad] + Atom<E>::cell_offset(step & 4, 0, 0));
+      return load_matrices(atom + cell_offsets[step % 4 / kStepsPerLoad] + Atom<E>::cell_offset(step & 4, 0, 0));
     };
 
     // Each load is made one load's worth of steps before it is decoded.
     w.wait_until_full();
-    RawScales next_scales = prepared_scales<E>(w.stage() + scale_offset, scale_bytes);
+    RawScales next_scales = prepared_scales<E>(atom + scale_offset, scale_bytes);
     Multipliers next_multipliers = multipliers_of(next_scales, tops);
     Words next_words = load_words(0);
     int x_in_use = -1;
@@ -112,9 +116,12 @@ class WarpTile {
             words = next_words;
             if (step + kStepsPerLoad == kAtomSteps) {
               w_in_use = w.advance();
-              // After the last chunk this reads a stage that it does not own, and the values go unused.
-              if (chunk + 1 < chunks) w.wait_until_full();
-              next_scales = prepared_scales<E>(w.stage() + scale_offset, scale_bytes);
+              // The last chunk reads its own atom again, which spares the loads a branch.
+              if (chunk + 1 < chunks) {
+                w.wait_until_full();
+                atom = w.stage();
+              }
+              next_scales = prepared_scales<E>(atom + scale_offset, scale_bytes);
               next_multipliers = multipliers_of(next_scales, tops);
             }
             next_words = load_words((step + kStepsPerLoad) % kAtomSteps);
@@ -132,7 +139,7 @@ class WarpTile {
         for (int i = 0; i < kBatch * 4; ++i) cute::warpgroup_fence_operand(a[i / 4].reg[i % 4]);
         if (E::kIsBlockwise && first == 0) rescale(scales);
 
-        if (first == 0) turns.wait(chunk);
+        if (first == 0) turns.wait();
         cute::warpgroup_arrive();
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
@@ -140,7 +147,7 @@ class WarpTile {
                 std::make_index_sequence<Config::kSums>());
         }
         cute::warpgroup_commit_batch();
-        if (first + kBatch == kAtomSteps) turns.pass(chunk, chunks);
+        if (first + kBatch == kAtomSteps) turns.pass();
         cute::warpgroup_wait<1>();
         if (first + kBatch == kAtomSteps) w.release(w_in_use);
         if (starts_stage) {
@@ -160,8 +167,8 @@ class WarpTile {
   __device__ void multiply_exactly(Ring& w, Ring& x, int chunks, int scale_bytes, Turns turns) {
     const int lane = threadIdx.x % 32;
     for (int chunk = 0; chunk < chunks; ++chunk) {
-      turns.wait(chunk);
-      turns.pass(chunk, chunks);
+      turns.wait();
+      turns.pass();
       w.wait_until_full();
       const uint8_t* atom = w.stage();
 #pragma unroll 1

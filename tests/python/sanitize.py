@@ -1,0 +1,40 @@
+"""Runs each kernel family once on small ragged problems. Usage, for each tool of compute-sanitizer:
+
+PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck python tests/python/sanitize.py
+
+Outputs are filled beforehand, because initcheck does not see what TMA stores.
+"""
+
+import torch
+from oracle import Expected, every_way, like, random_weight
+
+import blockscale as bs
+
+CASES = [
+    ("nvfp4", torch.bfloat16, "swizzled", 3, 77, 1216),
+    ("nvfp4", torch.float16, "linear", 2, 40, 80),
+    ("mxfp4", torch.bfloat16, "linear", 13, 72, 2880),
+    ("mxfp8", torch.float16, "linear", 40, 136, 544),
+    ("mxfp8_e5m2", torch.float32, "swizzled", 5, 24, 160),
+    ("fp8_1x128", torch.bfloat16, "linear", 7, 33, 1040),
+    ("fp8_128x128", torch.bfloat16, "linear", 250, 200, 333),
+]
+
+runs = 0
+for format, dtype, layout, m, n, k in CASES:
+    q = random_weight((n, k), format, "cuda", scale_layout=layout)
+    if format == "mxfp8":
+        scales = q.scales.view(torch.uint8).clone()
+        scales[5, 3] = 1  # Takes the exact route.
+        q = like(q, scales=scales)
+    assert torch.equal(bs.prepare(q).unpack().dequantize(), q.dequantize())
+    x, bias = torch.randn(m, k, device="cuda", dtype=dtype), torch.randn(n, device="cuda")
+    expected = Expected(x, q, bias)
+    for name, y in every_way(x, q, bias, out=torch.full((m, n), torch.nan, device="cuda", dtype=dtype)):
+        expected.check(y, name)
+        runs += 1
+
+# More tiles than SMs, so that blocks store one tile while they multiply the next.
+q, x = random_weight((2104, 256), "fp8_128x128", "cuda"), torch.randn(1400, 256, device="cuda", dtype=torch.bfloat16)
+Expected(x, q).check(bs.linear(x, bs.prepare(q), out=x.new_zeros(1400, 2104), algorithm="wgmma_160x128"))
+print(f"{runs + 1} multiplications were right")
