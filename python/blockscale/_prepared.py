@@ -28,7 +28,10 @@ class PreparedWeight:
         shape, format_id = tvm_ffi.Shape(tuple(q.shape)), native.parse_format(q.format)
         self._storage = torch.empty(native.prepared_bytes(shape, format_id), dtype=torch.uint8, device=q.device)
         native.prepare(*q._operand, self._storage)
-        self._operand = (PREPARED, self._storage, shape, format_id, self._tensor_scale)
+        # Nothing else can reach these tensors, so they are handed over once and not on every call.
+        scale = self._tensor_scale
+        handed_scale = tvm_ffi.from_dlpack(scale) if isinstance(scale, torch.Tensor) else scale
+        self._operand = (PREPARED, tvm_ffi.from_dlpack(self._storage), shape, format_id, handed_scale)
 
     @property
     def format(self) -> str:

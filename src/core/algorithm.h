@@ -61,7 +61,7 @@ constexpr int kGroupRows = 64;
 constexpr int kMaxGroups = 4;
 
 inline constexpr std::array kStreamTokens = {8, 16};
-inline constexpr std::array kWgmmaTokens = {16, 32, 48, 64, 96, 128, 160, 192, 224, 256};
+inline constexpr std::array kWgmmaTokens = {16, 32, 48, 64, 96, 128, 160, 176, 192, 224, 256};
 
 /// What follows from the tokens in a wgmma tile. A thread holds `tokens / 2` sums.
 struct WgmmaShape {

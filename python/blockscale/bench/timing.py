@@ -40,6 +40,7 @@ def _capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
 
 def in_graph(calls: Sequence[Call], microseconds: float = GRAPH_MICROSECONDS, replays: int = REPLAYS) -> float:
     """Microseconds a call: the median of several replays of a CUDA graph that repeats `calls` for `microseconds`."""
+    calls[0]()  # What a library sets up on its first call cannot be captured.
     graph = _capture(calls)
     laps = min(int(microseconds / _replay(graph, 1)[0]), MOST_GRAPH_CALLS // len(calls)) if microseconds else 1
     if laps > 1:

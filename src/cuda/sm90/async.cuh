@@ -88,7 +88,10 @@ struct Ring {
 
   /// Releases the current stage once the loads that `loaded` depends on have returned, which is quicker than a fence.
   /// The ring must be pinned, so that the compiler cannot know that the mask is zero.
-  __device__ void release_after(uint32_t loaded) { release(advance() + (loaded & stages >> 31)); }
+  __device__ void release_after(uint32_t loaded) {
+    __syncwarp();
+    release(advance() + (loaded & stages >> 31));
+  }
 
   /// Run by a warp whose loads from the current stage may still be queued.
   __device__ void finish_reading() {

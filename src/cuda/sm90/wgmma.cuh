@@ -45,7 +45,7 @@ struct WgmmaHeader {
   FullBarrier arrived[kMaxGroups * 4];
   Column columns[kMaxGroups * kGroupRows];
   int3 output_boxes[kMaxStages];  ///< where each lent stage goes
-  volatile int previous_has_ended;
+  int previous_has_ended;         ///< read and written with atomics: as a barrier it makes the narrow tiles spill
 };
 static_assert(sizeof(WgmmaHeader) <= kWgmmaHeaderBytes && kWgmmaHeaderBytes % 1024 == 0);
 
@@ -95,7 +95,8 @@ class WgmmaBlock {
       int chunk = first_chunk_ % params_.layout.chunks;
       for (int i = 0; i < chunks_; ++i) {
         // Until the previous kernel has ended, the next one would find room only on the idle SMs, and crowd onto them.
-        if (--until_next_kernel < 0 && header_.previous_has_ended) cudaTriggerProgrammaticLaunchCompletion();
+        if (--until_next_kernel < 0 && lane == 0 && atomicMax(&header_.previous_has_ended, 0) != 0)
+          cudaTriggerProgrammaticLaunchCompletion();
         pacer.wait_for_turn(w_);
         if (cute::elect_one_sync()) {
           w_.full().arrive_and_expect_tx(w_.stage_bytes);
@@ -130,7 +131,7 @@ class WgmmaBlock {
 
     for_each_tile([&](Tile tile) {
       cudaGridDependencySynchronize();
-      header_.previous_has_ended = 1;
+      atomicExch(&header_.previous_has_ended, 1);
       if (launch_.blocks >= launch_.tiles && chunks_ <= w_.stages + launch_.lead)
         cudaTriggerProgrammaticLaunchCompletion();
       for (int col = first_chunk_ * kAtomCols; col < (first_chunk_ + chunks_) * kAtomCols; x_.advance()) {
@@ -170,7 +171,7 @@ class WgmmaBlock {
     chunks_ = uniform(chunks_);
     w_.data += uniform(warp * params_.layout.atom_bytes);
     Column* columns = header_.columns + warp_in_block * kStripRows;
-    const typename WarpTile<Config>::Turns turns{warp / 4, params_.groups == 2};
+    const typename WarpTile<Config>::Turns turns{uniform(warp / 4), params_.groups == 2};
     turns.start();
 
     for_each_tile([&](Tile tile) {

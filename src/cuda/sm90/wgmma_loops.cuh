@@ -34,7 +34,7 @@ struct WgmmaConfig {
   static constexpr int kXStageSteps = kShape.x_stage_cols() / kStepCols;
 
   /// Steps decoded and issued together. Two such batches of 4 registers a step are alive at a time.
-  static constexpr int kBatchSteps = Tokens == 32 || Tokens > 192 ? 4 : 2;
+  static constexpr int kBatchSteps = Tokens == 32 || (Tokens > 128 && Tokens != 192) ? 4 : 2;
 
   using Operand = std::conditional_t<Decode::kIsBf16, cute::bfloat16_t, cute::half_t>;
   using Mma = decltype(cute::SM90::GMMA::rs_op_selector<Operand, Operand, float,
@@ -262,7 +262,8 @@ class WarpTile {
       const float from = unit;
       unit = __uint_as_float((scale & 0x007FFFFF) | 0x3F800000);
       // One Newton step rounds the quotient correctly, so that equal scales change nothing.
-      const float reciprocal = __fdividef(1, unit);
+      float reciprocal;
+      asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(unit));
       const float quotient = from * reciprocal;
       return fmaf(fmaf(-quotient, unit, from), reciprocal, quotient);
     };
