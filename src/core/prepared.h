@@ -73,7 +73,7 @@ struct PreparedMatrix {
 /// scales above 2). fp16 has too few exponents for that, so each row's largest block gets the largest multiplier.
 template <class E, class T>
 struct Window {
-  using Element = typename E::Element;
+  using Element = E::Element;
   static constexpr bool kPerRow = T::kExponent < 8 && !E::kIsNvfp4;
   static constexpr int kShortfall = T::kBias - Element::kBias;
   static constexpr int kMaxMultiplier = std::min(T::kMaxExponent, T::kMaxExponent + kShortfall - Element::kMaxExponent);
@@ -189,7 +189,7 @@ template <class E>
 struct Atom {
   static constexpr int kCodeBytes = kStripRows * kAtomCols * E::kBits / 8;
   static constexpr int kCellsPerStep = E::kBits / 4;
-  using ScaleBits = typename Quarter<E>::ScaleBits;
+  using ScaleBits = Quarter<E>::ScaleBits;
 
   /// The bits of two E2M1 codes in a pair of bf16: the signs, and the exponent's last two and the fraction's first.
   static constexpr uint32_t kFp4Pair = 0x81C081C0;

@@ -85,7 +85,7 @@ class Recipe {
   }
 
  private:
-  using Element = typename E::Element;
+  using Element = E::Element;
   static constexpr uint32_t kNanScale = E::kIsNvfp4 ? 0x7F : E::kIsMx ? E8M0::kNan : kFloatNan;
 
   BLOCKSCALE_HD uint32_t scale_for(uint32_t peak) const {

@@ -13,6 +13,7 @@ import blockscale as bs
 CASES = [
     ("nvfp4", torch.bfloat16, "swizzled", 3, 77, 1216),
     ("nvfp4", torch.float16, "linear", 2, 40, 80),
+    ("mxfp8", torch.bfloat16, "linear", 1, 16, 36864),  # Every ring goes round more than once.
     ("mxfp4", torch.bfloat16, "linear", 13, 72, 2880),
     ("mxfp8", torch.float16, "linear", 40, 136, 544),
     ("mxfp8_e5m2", torch.float32, "swizzled", 5, 24, 160),
