@@ -20,7 +20,7 @@ __device__ inline uint8_t* dynamic_shared() {
   return static_cast<uint8_t*>(__cvta_shared_to_generic(uniform(cute::cast_smem_ptr_to_uint(bytes))));
 }
 
-/// The loader completes `full`. One lane of each warp that reads the stage arrives on `empty`.
+/// The loader completes `full`. Each warp that reads the stage arrives on `empty`, with one lane or with all.
 struct RingBarriers {
   FullBarrier full[kMaxStages];
   EmptyBarrier empty[kMaxStages];
@@ -86,12 +86,10 @@ struct Ring {
     if (cute::elect_one_sync()) barriers.empty[stage].arrive();
   }
 
-  /// Releases the current stage once the loads that `loaded` depends on have returned, which is quicker than a fence.
-  /// The ring must be pinned, so that the compiler cannot know that the mask is zero.
-  __device__ void release_after(uint32_t loaded) {
-    __syncwarp();
-    release(advance() + (loaded & stages >> 31));
-  }
+  /// For a ring whose readers are counted in threads. Releases the current stage once the loads that `loaded` depends
+  /// on have returned, which is quicker than a fence. The ring must be pinned, so that the compiler cannot know that
+  /// the mask is zero.
+  __device__ void release_by_lane(uint32_t loaded = 0) { barriers.empty[advance() + (loaded & stages >> 31)].arrive(); }
 
   /// Run by a warp whose loads from the current stage may still be queued.
   __device__ void finish_reading() {

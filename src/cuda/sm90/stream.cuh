@@ -87,8 +87,8 @@ class StreamBlock {
         header_.arrived.init(1);
         header_.arrived.arrive_and_expect_tx(round_up(tokens_, 2) * (end_strip_ - first_strip_) * kStripRows * 4);
       }
-      header_.w.initialize(warp, kAllWarps, w_.stages, Config::Source::kArrivals, kWarps);
-      header_.x.initialize(kAllWarps - 1 - warp, kAllWarps, x_.stages, 1, kWarps);
+      header_.w.initialize(warp, kAllWarps, w_.stages, Config::Source::kArrivals, Config::kMathThreads);
+      header_.x.initialize(kAllWarps - 1 - warp, kAllWarps, x_.stages, 1, Config::kMathThreads);
     }
     __syncthreads();
     if (params_.split > 1) {
@@ -197,7 +197,7 @@ class StreamBlock {
           loaded |= x[i].load(x_.stage() + i * kWarps * kAtomCols * 2, x_offsets, first + warp == ragged_chunk,
                               x_cols - first * kAtomCols - 32 * t, t, twist);
         }
-        x_.release_after(loaded);
+        x_.release_by_lane(loaded);
         float4* own_totals = first_total;
 #pragma unroll 1
         for (int left = strips; left > 0; --left, own_totals += strip_totals) {
@@ -216,8 +216,7 @@ class StreamBlock {
           for (int tile = 0; tile < Config::kTiles; ++tile) {
             if (4 * tile < pairs_left) own_totals[32 * tile] = totals[tile];
           }
-          __syncwarp();
-          w_.release(w_.advance());
+          w_.release_by_lane();
         }
       };
       int round = 0;
