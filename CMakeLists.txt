@@ -10,7 +10,7 @@ if(CMAKE_CUDA_COMPILER)
   set(found_nvcc ON)
 endif()
 option(BLOCKSCALE_CUDA "Build the GPU kernels" ${found_nvcc})
-option(BLOCKSCALE_PYTHON "Build the Python binding" ${SKBUILD})
+option(BLOCKSCALE_PYTHON "Build the Python binding" OFF)
 option(BLOCKSCALE_TESTS "Build the C++ tests and tools" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)

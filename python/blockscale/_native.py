@@ -6,7 +6,10 @@ from typing import NamedTuple
 import torch  # noqa: F401  # Loaded first, so that the library shares its OpenMP runtime and so its thread count.
 import tvm_ffi
 
-CMAKE_PREFIX_PATH = str(Path(__file__).parent)
+from . import __path__ as package_directories
+
+# An editable install has two directories: the sources, and what was built.
+CMAKE_PREFIX_PATH = next(path for path in package_directories if Path(path, "lib").is_dir())
 """Where `find_package(blockscale)` finds the C++ library that this package holds."""
 
 native = tvm_ffi.load_module(Path(CMAKE_PREFIX_PATH, "lib", "libblockscale_ffi.so"))
