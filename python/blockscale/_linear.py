@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from ._checks import refuse_type, require_float_dtype, require_tensor, with_one_batch_stride
@@ -21,8 +22,10 @@ _mark_written = torch.autograd.graph.increment_version
 
 
 def _readable(name: str, tensor: Tensor) -> Tensor:
-    """`tensor` in a form that the library can take. Only the unusual ones come here."""
+    """`tensor` in a form that the library can take. Only alpha and unusual tensors come here."""
     require_tensor("linear", name, tensor)
+    if unpack_dual(tensor).tangent is not None:
+        raise ValueError(f"linear: {name} must not have a forward-mode tangent, because none is computed; detach it")
     if tensor.requires_grad and torch.is_grad_enabled():
         raise ValueError(
             f"linear: {name} must not require a gradient, because none is computed; "
@@ -67,14 +70,17 @@ def _call(
 ) -> tuple[Any, Tensor]:
     """Returns what the library's `function` does, and the output that it was given."""
     if isinstance(x, Tensor):
-        x_operand: tuple[Any, ...] = (FLOAT, _readable("x", x) if x.requires_grad or x.is_neg() or x.ndim > 3 else x)
+        is_unusual = x.requires_grad or x.is_neg() or x.ndim > 3 or unpack_dual(x).tangent is not None
+        x_operand: tuple[Any, ...] = (FLOAT, _readable("x", x) if is_unusual else x)
     elif isinstance(x, QuantizedTensor):
         x_operand = x._operand
     else:
         refuse_type("linear", "x", "a tensor or a QuantizedTensor", x)
     if not isinstance(w, (PreparedWeight, QuantizedTensor)):
         refuse_type("linear", "w", "a QuantizedTensor or a prepared weight", w)
-    if bias is not None and (not isinstance(bias, Tensor) or bias.requires_grad or bias.is_neg()):
+    if bias is not None and (
+        not isinstance(bias, Tensor) or bias.requires_grad or bias.is_neg() or unpack_dual(bias).tangent is not None
+    ):
         bias = _readable("bias", bias)
     if alpha is not None and type(alpha) is not float:
         if not isinstance(alpha, (Tensor, Real)):

@@ -73,6 +73,17 @@ def test_tracing_is_refused_because_it_would_miss_the_call():
         make_fx(lambda x: bs.linear(x, q))(torch.ones(4, 64))
 
 
+@pytest.mark.parametrize("name", ["x", "bias", "alpha"])
+def test_a_forward_mode_tangent_is_refused(name):
+    q = bs.quantize(torch.ones(8, 64), "mxfp4")
+    arguments = {"x": torch.ones(4, 64), "w": q, "bias": torch.ones(8), "alpha": torch.ones(())}
+    with torch.autograd.forward_ad.dual_level():
+        assert (bs.linear(**arguments) == 65).all()
+        arguments[name] = torch.autograd.forward_ad.make_dual(arguments[name], arguments[name].clone())
+        with pytest.raises(ValueError, match=f"linear: {name} must not have a forward-mode tangent"):
+            bs.linear(**arguments)
+
+
 def test_a_parameter_is_fine_where_no_gradient_is_wanted():
     weight, bias = torch.nn.Parameter(torch.ones(8, 64)), torch.nn.Parameter(torch.ones(8))
     q = bs.quantize(weight, "mxfp4")
