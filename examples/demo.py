@@ -5,6 +5,7 @@ from functools import partial
 import torch
 
 import blockscale as bs
+from blockscale.bench.run import relative_error
 from blockscale.bench.timing import measure
 from blockscale.cli import default_device, describe
 
@@ -18,8 +19,7 @@ x = torch.randn(m, k, device=device, dtype=torch.bfloat16)
 
 
 def error(y: torch.Tensor, w: torch.Tensor) -> float:
-    expected = x.double() @ w.double().T
-    return float((y - expected).norm() / expected.norm())
+    return relative_error(y, x.double() @ w.double().T)
 
 
 print(f"x [{m}, {k}] in bf16 times w [{n}, {k}], on {describe(device)}\n")
