@@ -12,14 +12,21 @@ from pathlib import Path
 import torch
 from rich.console import Console
 from rich.progress import track
+from rich.table import Table
 
 from ._formats import FORMATS
 from ._native import BUILD, CMAKE_PREFIX_PATH
-from .bench import cases, contenders, report
+from .bench import cases, contenders, quantizers, report
+from .bench.contenders import CONTENDERS, OURS, UNPREPARED
 from .bench.run import run_shape
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 HOPPER = (9, 0)
+TABLE_WIDTH = 160
+PEERS_HELP = (
+    "default: all that are found and take the formats. fused: ours, quantizing x in the call; exact: ours with a float"
+    " x; torch: a 16-bit weight; dequantize: both operands dequantized in the call, then torch; cublas: blockwise FP8"
+)
 
 
 def usable_gpus() -> list[torch.device]:
@@ -54,39 +61,67 @@ def info(_: argparse.Namespace) -> int:
     return 0
 
 
-def bench(args: argparse.Namespace) -> int:
-    device = torch.device(args.device) if args.device else default_device()
-    on_gpu = device.type == "cuda"
-    if on_gpu and not usable_gpus():
+def _device(name: str | None) -> torch.device:
+    if name == "cuda" and not usable_gpus():
         raise ValueError("--device cuda needs a Hopper GPU and a build with CUDA; see `blockscale info`")
+    return torch.device(name) if name else default_device()
+
+
+def _print(*tables: Table) -> None:
+    Console(width=max(Console().width, TABLE_WIDTH)).print(*tables)
+
+
+def _write_json(path: Path, device: torch.device, packages: Sequence[str], **fields: object) -> None:
+    versions = {"blockscale": BUILD.version, **{name: version(name) for name in ("torch", *packages)}}
+    path.write_text(json.dumps({"device": describe(device), "versions": versions, **fields}, indent=1) + "\n")
+
+
+def _pairings(args: argparse.Namespace) -> list[cases.Pairing]:
+    default = ["nvfp4"] if args.approximate else ["nvfp4", "mxfp4", "mxfp8", "fp8_128x128"]
+    formats = args.formats or ([args.activations] if args.activations else default)
+    if args.approximate and set(formats) != {"nvfp4"}:
+        raise ValueError(f"--approximate needs nvfp4 weights, got {' '.join(formats)}")
+    if args.column_major_scales and not args.activations:
+        raise ValueError("--column-major-scales needs --activations")
+    return [cases.Pairing(format, args.activations, args.approximate, args.column_major_scales) for format in formats]
+
+
+def bench(args: argparse.Namespace) -> int:
+    device, pairings = _device(args.device), _pairings(args)
+    on_gpu = device.type == "cuda"
     found = contenders.available(device)
     if missing := set(args.peers or ()) - set(found):
         raise ValueError(f"{', '.join(missing)} must be installed, and needs a GPU")
-    names = list(dict.fromkeys([contenders.OURS, *(found if args.peers is None else args.peers)]))
+    asked = dict.fromkeys([OURS, *(found if args.peers is None else args.peers)])
+    names = [name for name in asked if any(map(CONTENDERS[name].takes, pairings))]
     shapes = args.shapes or (cases.TUNED_SHAPES + cases.UNTUNED_SHAPES if on_gpu else [(1024, 1024)])
     rows = args.rows or (cases.ROWS if on_gpu else [1, 16, 64])
 
     log = Console(stderr=True, markup=False)
     results: list[cases.Result] = []
-    work = [(format, shape) for format in args.formats for shape in shapes]
-    for format, shape in track(work, f"Timing {', '.join(names)}", console=log, auto_refresh=False):
-        results += run_shape(format, shape, rows, names, DTYPES[args.dtype], device, args.mode, log.print)
+    work = [(pairing, shape) for pairing in pairings for shape in shapes]
+    for pairing, shape in track(work, f"Timing {', '.join(names)}", console=log, auto_refresh=False):
+        results += run_shape(pairing, shape, rows, names, DTYPES[args.dtype], device, args.mode, log.print)
 
-    console = Console(width=max(Console().width, 100))
-    console.print(report.detail_table(results), report.summary_table(results))
+    summaries = [report.summary_table(results, name) for name in (UNPREPARED, OURS) if name in names]
+    _print(report.detail_table(results), *summaries)
     if args.json:
-        packages = ["torch", *(["humming-kernels"] if "humming" in names else [])]
-        run = {
-            "device": describe(device),
-            "versions": {"blockscale": BUILD.version, **{name: version(name) for name in packages}},
-            "dtype": args.dtype,
-            "mode": args.mode if on_gpu else "eager",
-            "results": [asdict(r) | {"error": r.error if r.error < float("inf") else None} for r in results],
-        }
-        args.json.write_text(json.dumps(run, indent=1) + "\n")
+        packages = [package for name in names if (package := CONTENDERS[name].distribution)]
+        mode = args.mode if on_gpu else "eager"
+        _write_json(args.json, device, packages, dtype=args.dtype, mode=mode, results=[r.as_json() for r in results])
     if args.plot:
         report.plot(results, describe(device), args.plot)
-    return int(any(not r.is_right for r in results if r.contender in (contenders.OURS, "unprepared")))
+    return int(any(not r.is_right for r in results if CONTENDERS[r.contender].is_ours))
+
+
+def bench_quantizers(args: argparse.Namespace) -> int:
+    device = _device(args.device)
+    shapes = args.shapes or (quantizers.SHAPES if device.type == "cuda" else [(256, 1024)])
+    results = [result for shape in shapes for result in quantizers.run_quantizers(args.formats, shape, device)]
+    _print(report.quantizer_table(results))
+    if args.json:
+        _write_json(args.json, device, [], results=[asdict(result) for result in results])
+    return int(not all(result.is_right for result in results))
 
 
 def _count(text: str) -> int:
@@ -122,20 +157,31 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     timed = commands.add_parser("bench", help="check and time linear beside its peers and the hardware limit")
     timed.set_defaults(run=bench)
-    timed.add_argument("--formats", nargs="+", choices=FORMATS, default=["nvfp4", "mxfp4", "mxfp8", "fp8_128x128"])
+    timed.add_argument("--formats", nargs="+", choices=FORMATS, help="of the weight; default: that of x, or four")
+    x_kind = timed.add_mutually_exclusive_group()
+    x_kind.add_argument("--activations", choices=FORMATS, help="quantize x to this format before the timing")
+    x_kind.add_argument("--approximate", action="store_true", help="NVFP4 weights on the FP8 tensor cores")
+    timed.add_argument("--column-major-scales", action="store_true", help="store the scales of our x M-major")
     timed.add_argument("--shapes", nargs="+", type=_shape, metavar="NxK", help="default: 14 layer shapes on a GPU")
     timed.add_argument("--rows", nargs="+", type=_count, metavar="M", help="default: 1 to 4096 on a GPU")
     timed.add_argument("--dtype", choices=DTYPES, default="bf16", help="of x and the output")
-    timed.add_argument("--device", choices=["cpu", "cuda"], help="default: the GPU, if there is one")
-    timed.add_argument("--peers", nargs="*", choices=list(contenders.CONTENDERS)[1:], help="default: all found")
+    timed.add_argument("--peers", nargs="*", choices=list(CONTENDERS)[1:], help=PEERS_HELP)
     timed.add_argument(
         "--mode",
         choices=["graph", "interleaved", "eager"],
         default="graph",
         help="back to back in a CUDA graph, with a small kernel between the calls, or from Python",
     )
-    timed.add_argument("--json", type=_new_file, metavar="FILE", help="write every result here")
     timed.add_argument("--plot", type=_image, metavar="FILE", help="draw the results here")
+
+    converted = commands.add_parser("bench-quantizers", help="check and time quantize and dequantize")
+    converted.set_defaults(run=bench_quantizers)
+    converted.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
+    converted.add_argument("--shapes", nargs="+", type=_shape, metavar="MxK", help="default: two large and one small")
+
+    for command in (timed, converted):
+        command.add_argument("--device", choices=["cpu", "cuda"], help="default: the GPU, if there is one")
+        command.add_argument("--json", type=_new_file, metavar="FILE", help="write every result here")
 
     args = parser.parse_args(argv)
     try:

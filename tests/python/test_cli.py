@@ -1,14 +1,23 @@
 """The `blockscale` command."""
 
 import json
+from dataclasses import replace
 
 import pytest
+import torch
 
 import blockscale as bs
-from blockscale.bench import contenders
+from blockscale.bench import peers, quantizers, report
+from blockscale.bench.cases import Pairing, Result
+from blockscale.bench.contenders import CONTENDERS, OURS, Linear
 from blockscale.cli import main
 
 SMALL = ["bench", "--formats", "nvfp4", "mxfp8", "--shapes", "64x128", "--rows", "1", "20"]
+
+
+def run_json(arguments, tmp_path):
+    assert main([*arguments, "--json", str(tmp_path / "run.json")]) == 0
+    return json.loads((tmp_path / "run.json").read_text())["results"]
 
 
 def test_info(capsys):
@@ -29,17 +38,68 @@ def test_bench_writes_a_table_json_and_a_plot(mode, device, tmp_path, capsys):
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.parametrize("scale_order", [[], ["--column-major-scales"]])
+@pytest.mark.parametrize(("activations", "format"), [("fp8_1x128", "fp8_128x128"), ("mxfp8", "mxfp4"), ("nvfp4",) * 2])
+def test_bench_with_a_quantized_x(activations, format, scale_order, device, tmp_path):
+    others = ["unprepared", "fused", "exact", "dequantize"]
+    pairing = ["--activations", activations, "--formats", format, *scale_order]
+    results = run_json([*SMALL, *pairing, "--shapes", "64x256", "--device", device, "--peers", *others], tmp_path)
+    assert [result["contender"] for result in results] == [OURS, *others] * 2
+    assert all((r["activations"], r["format"], r["is_right"]) == (activations, format, True) for r in results)
+
+
+def test_bench_compares_approximate_with_exact(device, tmp_path):
+    results = run_json(
+        [*SMALL, "--formats", "nvfp4", "--approximate", "--device", device, "--peers", "exact"], tmp_path
+    )
+    assert [(r["contender"], r["approximate"]) for r in results] == [(OURS, True), ("exact", True)] * 2
+
+
+def test_summary_takes_the_best_right_peer_of_each_case():
+    def case(m, **times):
+        return [Result(Pairing("mxfp8"), m, 8, 32, name, abs(t), 0, t > 0, 1, None) for name, t in times.items()]
+
+    results = case(1, blockscale=2, deepgemm=4, cublas=6) + case(256, blockscale=2, deepgemm=-1, cublas=16)
+    columns = {column.header: list(column.cells) for column in report.summary_table(results).columns}
+    assert columns["best peer"][columns["rows"].index("up to 256")] == "4.00 (2.00)"
+
+
+@pytest.mark.parametrize(("m", "aligned"), [(1, 4), (4, 4), (6, 8)])
+def test_peers_get_aligned_column_major_scales(m, aligned):
+    x = bs.quantize(torch.randn(m, 384), "fp8_1x128")
+    for (data, scales), rows in ((peers.deepgemm_x(x), m), (peers.cublas_x(x), aligned)):
+        assert (data.shape, scales.shape, scales.stride()) == ((rows, 384), (rows, 3), (1, aligned))
+        assert torch.equal(scales[:m], x.scales)
+
+
+def test_bench_quantizers(device, tmp_path):
+    results = run_json(["bench-quantizers", "--shapes", "130x160", "--device", device], tmp_path)
+    assert all(result["is_right"] and result["microseconds"] > 0 for result in results)
+    ratios = {r["format"]: r["squared_error_ratio"] for r in results if r["operation"] == "search"}
+    assert set(ratios) == {"nvfp4", "mxfp4"}
+    assert max(ratios.values()) < 1
+
+
+def test_bench_quantizers_fails_if_an_answer_is_wrong(monkeypatch, capsys):
+    def off_when_swizzled(x, format, **keywords):
+        return bs.quantize(2 * x if len(x) == 20 and "scale_layout" in keywords else x, format, **keywords)
+
+    monkeypatch.setattr(quantizers, "quantize", off_when_swizzled)
+    assert main(["bench-quantizers", "--formats", "mxfp8_e5m2", "--shapes", "20x64", "--device", "cpu"]) == 1
+    assert capsys.readouterr().out.count("WRONG") == 1
+
+
 def test_bench_fails_if_our_answer_is_wrong(monkeypatch, capsys):
-    slightly_off = lambda q, dtype, rows: lambda x, out: bs.linear(x, q, alpha=1.01, out=out)  # noqa: E731
-    monkeypatch.setitem(contenders.CONTENDERS, contenders.OURS, slightly_off)
+    slightly_off = replace(CONTENDERS[OURS], load=lambda layer: Linear(layer.q, {"alpha": 1.01}))
+    monkeypatch.setitem(CONTENDERS, OURS, slightly_off)
     assert main([*SMALL, "--device", "cpu"]) == 1
     assert "WRONG" in capsys.readouterr().out
 
 
 def test_bench_names_a_peer_that_does_not_run(monkeypatch, capsys):
-    monkeypatch.setitem(contenders.CONTENDERS, "torch", lambda q, dtype, rows: 1 / 0)
+    monkeypatch.setitem(CONTENDERS, "torch", replace(CONTENDERS["torch"], load=lambda layer: 1 / 0))
     assert main([*SMALL, "--device", "cpu"]) == 0
-    assert "torch did not run nvfp4 64 x 128: ZeroDivisionError" in capsys.readouterr().err
+    assert "torch did not run nvfp4 64 x 128 at M = 1: ZeroDivisionError" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -51,6 +111,9 @@ def test_bench_names_a_peer_that_does_not_run(monkeypatch, capsys):
         (["--json", "/no/such/folder/run.json"], "a folder that exists"),
         (["--plot", "run.txt"], "expected a .png"),
         (["--peers", "humming"], "humming must be installed"),
+        (["--approximate", "--formats", "mxfp4"], "--approximate needs nvfp4 weights"),
+        (["--approximate", "--activations", "mxfp8"], "not allowed with"),
+        (["--column-major-scales"], "needs --activations"),
     ],
 )
 def test_bench_refuses(arguments, message, capsys):

@@ -1,9 +1,10 @@
 """What is measured, and the least time that the hardware allows for it."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import torch
 
+from .._linear import Activations
 from .._quantized import QuantizedTensor
 
 Shape = tuple[int, int]
@@ -32,17 +33,42 @@ UNTUNED_SHAPES: list[Shape] = [
 
 ROWS = [1, 2, 4, 8, 16, 32, 64, 128, 256, 1024, 4096]
 
-ROW_BANDS = {"1-8": 8, "9-16": 16, "17-128": 128, "129-1023": 1023, "1024+": float("inf")}
-"""The summary's groups, by their last row count."""
+ROW_BANDS = {
+    "1-8": (1, 8),
+    "9-16": (9, 16),
+    "17-128": (17, 128),
+    "129-1023": (129, 1023),
+    "up to 256": (1, 256),
+    "1024+": (1024, float("inf")),
+    "4096": (4096, 4096),
+}
+"""The summary's groups, by their first and last row counts."""
 
-# Measured on an H100 80GB HBM3: a large read, and cuBLAS in bf16 on random data.
+# On an H100 80GB HBM3: a large read and cuBLAS in bf16 as measured on random data, and DeepGEMM's published best.
 H100_BYTES_PER_US = 3.1e6
 H100_FLOPS_PER_US = 800e6
+H100_FP8_FLOPS_PER_US = 1550e6
+
+FP8_RATE_FORMATS = {"mxfp8", "mxfp4", "fp8_1x128", "fp8_128x128"}
+
+
+@dataclass(frozen=True)
+class Pairing:
+    format: str
+    """Of the weight."""
+    activations: str | None = None
+    approximate: bool = False
+    column_major_scales: bool = False
+    """Of x, as our `linear` gets it."""
+
+    def __str__(self) -> str:
+        formats = f"{self.activations} x {self.format}" if self.activations else self.format
+        return f"{formats}, approximate" if self.approximate else formats
 
 
 @dataclass(frozen=True)
 class Result:
-    format: str
+    pairing: Pairing
     m: int
     n: int
     k: int
@@ -54,11 +80,16 @@ class Result:
     limit: float | None
     algorithm: str | None
 
+    def as_json(self) -> dict[str, object]:
+        fields = asdict(self)
+        return {**fields.pop("pairing"), **fields, "error": self.error if self.error < float("inf") else None}
 
-def limit(x: torch.Tensor, q: QuantizedTensor) -> float | None:
+
+def limit(pairing: Pairing, x: Activations, q: QuantizedTensor, out_dtype: torch.dtype) -> float | None:
     """In microseconds; None on hardware whose rates are not known."""
-    if not x.is_cuda or "H100 80GB HBM3" not in torch.cuda.get_device_name(x.device):
+    if x.device.type != "cuda" or "H100 80GB HBM3" not in torch.cuda.get_device_name(x.device):
         return None
     (m, k), n = x.shape, q.shape[0]
-    moved = x.nbytes + q.nbytes + m * n * x.element_size()
-    return max(moved / H100_BYTES_PER_US, 2 * m * n * k / H100_FLOPS_PER_US)
+    moved = x.nbytes + q.nbytes + m * n * out_dtype.itemsize
+    is_fp8 = pairing.approximate or {pairing.format, pairing.activations} <= FP8_RATE_FORMATS
+    return max(moved / H100_BYTES_PER_US, 2 * m * n * k / (H100_FP8_FLOPS_PER_US if is_fp8 else H100_FLOPS_PER_US))

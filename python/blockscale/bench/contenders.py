@@ -1,67 +1,174 @@
-"""The libraries that are timed. Each loads its own copy of a weight and returns a function that multiplies by it."""
+"""What is timed: the ways of calling `linear`, and the peers. Each says which pairings it takes, and in what form."""
 
-import json
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from importlib.util import find_spec
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from .._linear import linear
+from .._linear import Activations, Weight, algorithms, linear
 from .._prepared import prepare
-from .._quantized import QuantizedTensor
-
-Multiply = Callable[[torch.Tensor, torch.Tensor], object]
-"""Takes x and out."""
-
-Load = Callable[[QuantizedTensor, torch.dtype, Sequence[int]], Multiply | None]
-"""Takes the weight, the dtype of x and its row counts. Returns None for a format that the library lacks."""
+from .._quantized import QuantizedTensor, quantize
+from . import peers
+from .cases import Pairing
+from .peers import Multiply
 
 OURS = "blockscale"
+UNPREPARED = "unprepared"
 
 
-def _prepared(q: QuantizedTensor, dtype: torch.dtype, rows: Sequence[int]) -> Multiply:
-    w = prepare(q)
-    return lambda x, out: linear(x, w, out=out)
+class Layer(NamedTuple):
+    """A weight, and the activations that it will meet."""
+
+    q: QuantizedTensor
+    pairing: Pairing
+    dtype: torch.dtype
+    rows: Sequence[int]
 
 
-def _unprepared(q: QuantizedTensor, dtype: torch.dtype, rows: Sequence[int]) -> Multiply:
-    w = q.to(q.device, copy=True)
-    return lambda x, out: linear(x, w, out=out)
+class Input(NamedTuple):
+    """An x, made outside the timing."""
+
+    operand: Any
+    """What the contender is called with."""
+    values: Activations
+    """What its answer is checked against."""
 
 
-def _torch(q: QuantizedTensor, dtype: torch.dtype, rows: Sequence[int]) -> Multiply:
-    w = q.dequantize(dtype).t()
+@dataclass(frozen=True)
+class Linear:
+    """A call to our `linear`."""
+
+    w: Weight
+    keywords: dict[str, Any]
+
+    def __call__(self, x: Activations, out: Tensor) -> Tensor:
+        return linear(x, self.w, out=out, **self.keywords)
+
+    def algorithm(self, x: Activations, out: Tensor) -> str:
+        return algorithms(x, self.w, out=out, **self.keywords)[0]
+
+
+def paired(x: Tensor, pairing: Pairing) -> Activations:
+    """`x` in the pairing's format. An NVFP4 x has one tensor scale a row, as in a fused call."""
+    if pairing.activations is None:
+        return x
+    scale = None
+    if pairing.activations == "nvfp4":
+        largest = x.abs().amax(dim=1, keepdim=True).float()
+        scale = largest / torch.full_like(largest, 6 * 448)  # By a number, torch multiplies by the reciprocal.
+    q = quantize(x, pairing.activations, tensor_scale=scale)
+    if not pairing.column_major_scales:
+        return q
+    return QuantizedTensor(q.data, peers.column_major(q.scales), q.format, tensor_scale=q.tensor_scale)
+
+
+def _float_x(x: Tensor, pairing: Pairing) -> Input:
+    return Input(x, x)
+
+
+def _fused_x(x: Tensor, pairing: Pairing) -> Input:
+    return Input(x, paired(x, pairing))
+
+
+def _paired_x(convert: Callable[[Any], object] = lambda x: x) -> Callable[[Tensor, Pairing], Input]:
+    return lambda x, pairing: Input(convert(values := paired(x, pairing)), values)
+
+
+def _humming_x(x: Tensor, pairing: Pairing) -> Input:
+    if pairing.activations is None:
+        return Input(x, x)
+    operand = peers.per_token(x)
+    return Input(operand, operand.data.float() * operand.scales)
+
+
+def _keywords(pairing: Pairing) -> dict[str, Any]:
+    return {"approximate": True} if pairing.approximate else {}
+
+
+def _prepared(layer: Layer) -> Linear:
+    return Linear(prepare(layer.q, activations=layer.pairing.activations), _keywords(layer.pairing))
+
+
+def _unprepared(layer: Layer) -> Linear:
+    return Linear(layer.q.to(layer.q.device, copy=True), _keywords(layer.pairing))
+
+
+def _fused(layer: Layer) -> Linear:
+    return Linear(_prepared(layer).w, {"activations": layer.pairing.activations})
+
+
+def _torch(layer: Layer) -> Multiply:
+    w = layer.q.dequantize(layer.dtype).t()
     return lambda x, out: torch.mm(x, w, out=out)
 
 
-def _humming(q: QuantizedTensor, dtype: torch.dtype, rows: Sequence[int]) -> Multiply | None:
-    from humming.layer import HummingLayer
-    from humming.tune import get_heuristics_config
-
-    configs: dict[str, dict[str, object]] = {
-        "nvfp4": {"quant_method": "modelopt", "quant_algo": "nvfp4"},
-        "mxfp4": {"quant_method": "mxfp4"},
-        "mxfp8": {"quant_method": "modelopt", "quant_algo": "mxfp8"},
-        "fp8_128x128": {"quant_method": "fp8", "weight_block_size": (128, 128)},
-    }
-    if q.format not in configs:
-        return None
-    n, k = q.shape
-    with q.device:
-        layer = HummingLayer(n, k, configs[q.format], pad_n_to_multiple=256, pad_k_to_multiple=128, torch_dtype=dtype)
-    parts = {"weight": q.data, "weight_scale": q.scales, "weight_scale_inv": q.scales, "weight_scale_2": q.tensor_scale}
-    for name, parameter in layer.named_parameters():
-        parameter.data.copy_(torch.as_tensor(parts[name]).view(parameter.dtype))
-    layer.transform()
-    # Its own default kernels, but only those for these row counts: compiling them all takes far longer.
-    intervals = get_heuristics_config(layer.humming_config)
-    tuning = json.dumps([entry for entry in intervals if any(entry[0] < m <= entry[1] for m in rows)])
-    return lambda x, out: layer(x, outputs=out, tuning_config=tuning)
+def _dequantize(layer: Layer) -> Multiply:
+    w = layer.q.to(layer.q.device, copy=True)
+    return lambda x, out: torch.mm(x.dequantize(out.dtype), w.dequantize(out.dtype).t(), out=out)
 
 
-CONTENDERS: dict[str, Load] = {OURS: _prepared, "unprepared": _unprepared, "torch": _torch, "humming": _humming}
+def _has_quantized_x(pairing: Pairing) -> bool:
+    return pairing.activations is not None
+
+
+def _humming_takes(pairing: Pairing) -> bool:
+    if pairing.activations is None:
+        return pairing.format in peers.HUMMING_CONFIGS
+    return pairing.format == "mxfp4" and pairing.activations in ("mxfp8", "fp8_1x128")
+
+
+@dataclass(frozen=True)
+class Contender:
+    load: Callable[[Layer], Multiply]
+    """Makes one copy of the weight."""
+    stage: Callable[[Tensor, Pairing], Input] = _float_x
+    takes: Callable[[Pairing], bool] = lambda pairing: True
+    is_ours: bool = False
+    module: str | None = None
+    """What must be installed, for a peer that needs a GPU."""
+    distribution: str | None = None
+    row_multiple: int = 1
+    """Of the output that it writes."""
+
+
+CONTENDERS = {
+    OURS: Contender(_prepared, _paired_x(), is_ours=True),
+    UNPREPARED: Contender(_unprepared, _paired_x(), is_ours=True),
+    "fused": Contender(_fused, _fused_x, _has_quantized_x, is_ours=True),
+    "exact": Contender(
+        lambda layer: Linear(prepare(layer.q), {}),
+        takes=lambda pairing: _has_quantized_x(pairing) or pairing.approximate,
+        is_ours=True,
+    ),
+    "torch": Contender(_torch),
+    "dequantize": Contender(_dequantize, _paired_x(), _has_quantized_x),
+    "humming": Contender(
+        lambda layer: peers.humming(layer.q, layer.dtype, layer.rows, _has_quantized_x(layer.pairing)),
+        _humming_x,
+        _humming_takes,
+        module="humming",
+        distribution="humming-kernels",
+    ),
+    "deepgemm": Contender(
+        lambda layer: peers.deepgemm(layer.q),
+        _paired_x(peers.deepgemm_x),
+        lambda pairing: (pairing.activations, pairing.format) == ("fp8_1x128", "fp8_128x128"),
+        module="deep_gemm",
+        distribution="sgl-deep-gemm",
+    ),
+    "cublas": Contender(
+        lambda layer: peers.cublas(layer.q),
+        _paired_x(peers.cublas_x),
+        lambda pairing: pairing.activations == "fp8_1x128" and pairing.format in ("fp8_1x128", "fp8_128x128"),
+        module="torch",
+        row_multiple=peers.ALIGNED_SCALES,
+    ),
+}
 
 
 def available(device: torch.device) -> list[str]:
-    has_humming = device.type == "cuda" and find_spec("humming") is not None
-    return [name for name in CONTENDERS if name != "humming" or has_humming]
+    on_gpu = device.type == "cuda"
+    return [name for name, c in CONTENDERS.items() if c.module is None or (on_gpu and find_spec(c.module))]

@@ -1,22 +1,25 @@
 """Checks and times every contender on every case."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
 
-from .._linear import algorithms
-from .._prepared import prepare
 from .._quantized import QuantizedTensor, quantize
 from . import timing
-from .cases import Result, Shape, limit
-from .contenders import CONTENDERS, OURS, Multiply
+from .cases import Pairing, Result, Shape, limit
+from .contenders import CONTENDERS, Layer, Linear, paired
+from .peers import Multiply
 
 ROTATED_BYTES = 220e6
 """The calls take turns over copies of the weight, so that it comes from memory and not from a cache, as in serving."""
 MOST_COPIES = 128
 COPIES_FROM_1024_ROWS = 6
 CHECKED_ROWS = 256
+
+FP8_SUM_ERROR = 1e-3
+APPROXIMATE_ERROR = 0.06
 
 
 def relative_error(y: torch.Tensor, expected: torch.Tensor) -> float:
@@ -27,14 +30,26 @@ def copies_of(weight_bytes: int) -> int:
     return min(int(ROTATED_BYTES // weight_bytes) + 1, MOST_COPIES)
 
 
-def _load_copies(name: str, q: QuantizedTensor, dtype: torch.dtype, rows: Sequence[int]) -> list[Multiply]:
-    weight_bytes = q.shape.numel() * dtype.itemsize if name == "torch" else q.nbytes
-    count = copies_of(weight_bytes) if q.device.type == "cuda" else 1
-    return [copy for _ in range(count) if (copy := CONTENDERS[name](q, dtype, rows)) is not None]
+def _copies(name: str, layer: Layer, m: int) -> int:
+    q = layer.q
+    if q.device.type != "cuda":
+        return 1
+    count = copies_of(q.shape.numel() * layer.dtype.itemsize if name == "torch" else q.nbytes)
+    return min(count, COPIES_FROM_1024_ROWS) if m >= 1024 else count
+
+
+def _tolerance(multiply: Multiply, algorithm: str | None, layer: Layer) -> float:
+    """Rounding the output leaves about 0.2 eps. Peers also round the weights, and keep FP8 sums for longer."""
+    eps = torch.finfo(layer.dtype).eps
+    if not isinstance(multiply, Linear):
+        return 2 * eps + (10 * FP8_SUM_ERROR if layer.pairing.activations else 0)
+    if multiply.keywords.get("approximate"):
+        return APPROXIMATE_ERROR
+    return math.hypot(0.3 * eps, FP8_SUM_ERROR if str(algorithm).startswith("wgmma8_") else 0)
 
 
 def run_shape(
-    format: str,
+    pairing: Pairing,
     shape: Shape,
     rows: Sequence[int],
     names: Sequence[str],
@@ -45,33 +60,33 @@ def run_shape(
 ) -> Iterator[Result]:
     n, k = shape
     generator = torch.Generator(device).manual_seed(0)
-    q = quantize(0.02 * torch.randn(n, k, generator=generator, device=device), format)
-    exact, prepared = q.dequantize().double(), prepare(q)
-    loaded: dict[str, list[Multiply]] = {}
+    q = quantize(0.02 * torch.randn(n, k, generator=generator, device=device), pairing.format)
+    layer, exact = Layer(q, pairing, dtype, rows), q.dequantize().double()
+    loaded: dict[str, list[Multiply]] = {name: [] for name in names if CONTENDERS[name].takes(pairing)}
 
     for m in rows:
         x = torch.randn(m, k, generator=generator, device=device, dtype=dtype)
         checked = torch.linspace(0, m - 1, min(m, CHECKED_ROWS), device=device).long()
-        expected = x[checked].double() @ exact.T
-        for name in names:
-            out = torch.full((m, n), torch.nan, device=device, dtype=dtype)
+        least = limit(pairing, paired(x, pairing), q, dtype)
+        for name, copies in list(loaded.items()):
+            contender, count = CONTENDERS[name], _copies(name, layer, m)
+            out = torch.empty(m + -m % contender.row_multiple, n, device=device, dtype=dtype)
             try:
-                if name not in loaded:
-                    loaded[name] = _load_copies(name, q, dtype, rows)
-                calls = [partial(copy, x, out) for copy in loaded[name][: COPIES_FROM_1024_ROWS if m >= 1024 else None]]
-                if not calls:
-                    continue
+                copies += [contender.load(layer) for _ in range(count - len(copies))]
+                operand, values = contender.stage(x, pairing)
+                calls = [partial(copy, operand, out) for copy in copies[:count]]
                 calls[0]()
             except Exception as failure:
-                if name in (OURS, "unprepared"):
+                if contender.is_ours:
                     raise
-                warn(f"{name} did not run {format} {n} x {k}: {type(failure).__name__}: {failure}")
-                loaded[name] = []
+                warn(f"{name} did not run {pairing} {n} x {k} at M = {m}: {type(failure).__name__}: {failure}")
+                if not copies or contender.distribution:  # These would compile again for every M.
+                    del loaded[name]
                 continue
             out.fill_(torch.nan)
             microseconds = timing.measure(calls, device, mode)
-            error = relative_error(out[checked], expected)
-            # Rounding the output leaves about 0.2 eps. Peers also round the weights or partial sums.
-            is_right = error < torch.finfo(dtype).eps * (0.3 if name in (OURS, "unprepared") else 2)
-            algorithm = algorithms(x, prepared, out=out)[0] if name == OURS else None
-            yield Result(format, m, n, k, name, microseconds, error, is_right, limit(x, q), algorithm)
+            values = values.dequantize() if isinstance(values, QuantizedTensor) else values
+            error = relative_error(out[checked], values[checked].double() @ exact.T)
+            algorithm = copies[0].algorithm(operand, out) if isinstance(copies[0], Linear) else None
+            is_right = error < _tolerance(copies[0], algorithm, layer)
+            yield Result(pairing, m, n, k, name, microseconds, error, is_right, least, algorithm)

@@ -12,6 +12,8 @@ Call = Callable[[], object]
 REPLAYS = 5
 GRAPH_MICROSECONDS = 1000
 MOST_GRAPH_CALLS = 256
+MOST_CACHED_BYTES = 24e9
+"""What earlier graphs allocated stays cached, and a capture that runs out of memory cannot free it."""
 
 
 def _replay(graph: torch.cuda.CUDAGraph, replays: int) -> list[float]:
@@ -28,6 +30,8 @@ def _replay(graph: torch.cuda.CUDAGraph, replays: int) -> list[float]:
 def _capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
     graph = torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
+    if torch.cuda.memory_reserved() > MOST_CACHED_BYTES:
+        torch.cuda.empty_cache()
     with torch.cuda.stream(torch.cuda.Stream()):
         graph.capture_begin()
         try:
