@@ -6,7 +6,17 @@ Outputs are filled beforehand, because initcheck does not see what TMA stores.
 """
 
 import torch
-from oracle import Expected, every_way, like, random_weight
+from oracle import (
+    FP8_PAIRS,
+    Expected,
+    check_equal,
+    every_way,
+    integers_for_every_route,
+    like,
+    quantized_activations,
+    random_weight,
+    values,
+)
 
 import blockscale as bs
 
@@ -38,4 +48,23 @@ for format, dtype, layout, m, n, k in CASES:
 # More tiles than SMs, so that blocks store one tile while they multiply the next.
 q, x = random_weight((2104, 256), "fp8_128x128", "cuda"), torch.randn(1400, 256, device="cuda", dtype=torch.bfloat16)
 Expected(x, q).check(bs.linear(x, bs.prepare(q), out=x.new_zeros(1400, 2104), algorithm="wgmma_160x128"))
-print(f"{runs + 1} multiplications were right")
+runs += 1
+
+# The FP8 kernels, with operands that take each route. The second shape has paired and swapped ones.
+for pair in FP8_PAIRS:
+    for m, n, k, dtype in [(37, 77, 2336, torch.float32), (136, 200, 288, torch.bfloat16)]:
+        x, q = integers_for_every_route(pair, m, n, k, "cuda")
+        answer = values(x) @ values(q).T
+        for name, y in every_way(x, q, out=torch.full((m, n), torch.nan, device="cuda", dtype=dtype)):
+            check_equal(y, answer, f"{pair} {name}")
+            runs += 1
+
+# An x that is quantized on the way, and NVFP4 weights on the FP8 kernels.
+x = torch.randn(21, 544, device="cuda", dtype=torch.bfloat16)
+for format in ("mxfp8", "mxfp4", "fp8_1x128", "nvfp4"):
+    q = random_weight((72, 544), format, "cuda")
+    expected = Expected(quantized_activations(x, format), q, gaussian=format != "nvfp4")
+    for name, y in every_way(x, q, activations=format, approximate=True, out=x.new_zeros(21, 72)):
+        expected.check(y, f"{format} {name}")
+        runs += 1
+print(f"{runs} multiplications were right")

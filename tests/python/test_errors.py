@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from oracle import like, ones
+from oracle import FP8_FORMATS, like, ones, swizzle
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import blockscale as bs
@@ -33,6 +33,38 @@ BAD_CALLS = {
     "alpha half": (lambda t: {"alpha": t(1).half()}, TypeError, "linear: alpha must be float32, got float16"),
     "out_dtype": (lambda t: {"out_dtype": torch.float16}, TypeError, "linear: out must be torch.float16"),
     "algorithm": (lambda t: {"algorithm": "fastest"}, ValueError, "linear: algorithm must be.*got 'fastest'"),
+    "k of a quantized x": (
+        lambda t: {"x": bs.quantize(t(4, 32), "mxfp8"), "w": bs.quantize(t(8, 64), "mxfp8")},
+        ValueError,
+        r"linear: x must have a last axis of 64.*got shape \[4, 32\]",
+    ),
+    "k within one block": (
+        lambda t: {"x": t(4, 63), "w": bs.quantize(t(8, 64), "fp8_128x128"), "activations": "fp8_1x128"},
+        ValueError,
+        r"linear: x must have a last axis of 64.*got shape \[4, 63\]",
+    ),
+    "k not whole blocks of the activations": (
+        lambda t: {"x": t(4, 48), "w": bs.quantize(t(8, 48), "nvfp4"), "activations": "mxfp8"},
+        ValueError,
+        "linear: .*multiple of 32",
+    ),
+    "activations unknown": (lambda t: {"activations": "fp8"}, ValueError, "must be one of nvfp4, .*got 'fp8'"),
+    "activations of another format": (
+        lambda t: {"x": bs.quantize(t(4, 64), "mxfp4"), "activations": "mxfp8"},
+        ValueError,
+        "linear: activations must",
+    ),
+    "activation_scale alone": (lambda t: {"activation_scale": 2.0}, ValueError, "linear: activation_scale must"),
+    "activation_scale with a quantized x": (
+        lambda t: {"x": bs.quantize(t(4, 64), "nvfp4"), "activations": "nvfp4", "activation_scale": t(())},
+        ValueError,
+        "linear: activation_scale must",
+    ),
+    "fp8 algorithm for nvfp4": (
+        lambda t: {"activations": "mxfp8", "algorithm": "wgmma8_8x64"},
+        ValueError,
+        "linear: algorithm must be.*got 'wgmma8_8x64'",
+    ),
     "out shape": (lambda t: {"out": t(8, 4)}, ValueError, r"linear: out must have shape \[4, 8\], got \[8, 4\]"),
     "out int": (lambda t: {"out": t(4, 8).int()}, TypeError, "linear: out must be bfloat16.*got int32"),
     "out repeats": (lambda t: {"out": t(8).expand(4, 8)}, ValueError, "linear: out must not overlap itself"),
@@ -129,6 +161,7 @@ def test_quantized_tensor_refuses(changes, error, message):
             "tensor_scale must be finite and not",
         ),
         (lambda: ones((4, 32), "mxfp4", "cpu").dequantize(torch.int8), TypeError, "dequantize: dtype must be"),
+        (lambda: bs.prepare(ones((4, 32), "mxfp4", "cpu"), activations="fp8"), ValueError, "must be one of nvfp4"),
         (lambda: bs.prepare(torch.ones(4, 32)), TypeError, "prepare: q must be a QuantizedTensor, got Tensor"),
         (lambda: bs.prepare(ones((2, 2, 4, 32), "mxfp4", "cpu")), ValueError, r"prepare: q must be \[N, K\]"),
         (
@@ -141,3 +174,13 @@ def test_quantized_tensor_refuses(changes, error, message):
 def test_other_calls_refuse(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("format", FP8_FORMATS)
+def test_short_scale_buffers_are_refused(format, device):
+    q = ones((129, 640), format, device)
+    for short in (q.scales[:-1], q.scales[:, :-1]):
+        with pytest.raises(ValueError, match="scales must have shape"):
+            like(q, scales=short)
+    with pytest.raises(ValueError, match=r"scales must be \d+ contiguous values"):
+        like(q, scales=swizzle(q.scales).flatten()[:-1], scale_layout="swizzled")

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from oracle import Expected, like, ones, random_weight, raw
+from oracle import Expected, every_way, is_fp8, like, ones, quantized_activations, random_weight, raw
 
 import blockscale as bs
 
@@ -59,3 +59,25 @@ def test_quantizing_past_2_to_the_31_elements():
     for format in ("nvfp4", "fp8_1x128"):
         q = bs.quantize(x, format, scale_layout="swizzled")
         assert torch.equal(q.dequantize(torch.bfloat16)[-1], bs.quantize(x[-1], format).dequantize(torch.bfloat16))
+
+
+def first_of_each_family(x, w, bias, **keywords):
+    return {(is_fp8(name), "swapped" in name): name for name in bs.algorithms(x, w, bias, **keywords)[::-1]}.values()
+
+
+@pytest.mark.parametrize(
+    "pair", [("mxfp8", "mxfp8"), ("mxfp4", "mxfp4"), ("fp8_1x128", "fp8_128x128"), ("nvfp4", "nvfp4")], ids="-".join
+)
+@pytest.mark.parametrize(("m", "n"), [(70_003, 136), (136, 70_008)])
+def test_quantized_operands_of_several_panels(pair, m, n):
+    k = 4128
+    x_scale, w_scale = (torch.rand(rows, 1, device="cuda") + 0.5 for rows in (m, n))
+    source, bias = torch.randn(m, k, device="cuda", dtype=torch.bfloat16), torch.randn(n, device="cuda")
+    q = random_weight((n, k), pair[1], "cuda", tensor_scale=w_scale, scale_layout="swizzled")
+    x_scale = None if pair[0] == "nvfp4" else x_scale
+    quantized = quantized_activations(source, pair[0], x_scale)
+    expected = Expected(quantized, q, bias)
+    for x, keywords in ((quantized, {}), (source, {"activations": pair[0], "activation_scale": x_scale})):
+        assert bs.workspace_bytes(x, q, **keywords) <= MOST_WORKSPACE
+        for name, y in every_way(x, q, bias, first_of_each_family, **keywords):
+            expected.check(y, f"{name} with {list(keywords)}")

@@ -1,5 +1,7 @@
 """Shapes, layouts and options of `linear`."""
 
+import random
+
 import numpy as np
 import pytest
 import torch
@@ -8,12 +10,21 @@ from hypothesis import strategies as st
 from oracle import (
     BLOCKS,
     BLOCKWISE,
+    FLOAT_TYPES,
+    FP8_FORMATS,
     HALF_TYPES,
     Expected,
+    aligned_inside_poison,
     check_every_way,
     check_exactly,
+    check_poison_around,
+    inside_poison,
+    is_fp8,
+    layouts,
     like,
+    one_of_each_kernel,
     ones,
+    quantized_activations,
     random_weight,
     raw,
     swizzle,
@@ -23,7 +34,6 @@ import blockscale as bs
 
 formats = pytest.mark.parametrize("format", bs.FORMATS)
 half_types = pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
-FLOAT_TYPES = (*HALF_TYPES, torch.float32)
 
 
 def fitted(k, format):
@@ -51,11 +61,15 @@ def test_every_algorithm(format, dtype, m, n, k):
     q = random_weight((n, k), format, "cuda")
     x, bias = torch.randn(m, k, device="cuda", dtype=dtype), torch.randn(n, device="cuda", dtype=dtype)
     expected = Expected(x, q, bias)
-    w = bs.prepare(q)
-    runs = [(w, name) for name in bs.algorithms(x, w)] + [(q, name) for name in bs.algorithms(x, q) if "stream" in name]
-    for index, (weight, name) in enumerate(runs):
+    runs = [
+        (label, w, name)
+        for label, w in layouts(q).items()
+        for name in bs.algorithms(x, w)
+        if w is not q or "stream" in name
+    ]
+    for index, (label, w, name) in enumerate(runs):
         out = torch.full((m, n), torch.nan, device="cuda", dtype=dtype if index % 3 != 0 else torch.float32)
-        expected.check(bs.linear(x, weight, bias, out=out, algorithm=name), name)
+        expected.check(bs.linear(x, w, bias, out=out, algorithm=name), f"{label} {name}")
 
 
 @formats
@@ -68,47 +82,63 @@ def test_poisoned_scale_padding_reaches_nothing(format, m, k, device):
     check_exactly(x, like(q, data=inside_poison(q.data, 0, 16), scales=inside_poison(q.scales, 0, 6)), q.shape[1])
 
 
-def inside_poison(tensor, before, after, transposed=False):
-    """The same values as a slice of a larger buffer of 0xFF bytes, which are NaN in every type."""
-    if transposed:
-        return inside_poison(tensor.mT, before, after).mT
-    bits = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
-    rows, cols = tensor.shape[-2:]
-    buffer = bits.new_empty((*tensor.shape[:-2], rows + 1, before + cols + after))
-    buffer.view(-1).view(torch.uint8).fill_(255)
-    return buffer[..., :rows, before : before + cols].copy_(bits).view(tensor.dtype)
+def check_any_strides_and_options(pick, format, x_format, device):
+    """`pick` returns one of its arguments. x is a float tensor if `x_format` is None."""
 
+    def place(tensor):
+        transposed = pick(False, False, False, True)
+        if pick(False, True):
+            return aligned_inside_poison(tensor, transposed)
+        return inside_poison(tensor, pick(0, 0, 1, 16), pick(0, 0, 3, 16), transposed)
 
-placements = st.tuples(st.sampled_from([0, 0, 1, 16]), st.sampled_from([0, 0, 3, 16]), st.sampled_from([0, 0, 0, 1]))
+    def operand(shape, format):
+        layout = pick("linear", "linear", "swizzled")
+        tensor_scale = pick(None, 0.3, (), (shape[-2], 1), (*shape[:-2], 1, 1), (*shape[:-1], 1))
+        if isinstance(tensor_scale, tuple):
+            tensor_scale = torch.rand(tensor_scale, device=device) + 0.5
+        q = random_weight(shape, format, device, scale_layout=layout, tensor_scale=tensor_scale)
+        return like(q, data=place(q.data), scales=place(q.scales) if layout == "linear" else q.scales)
 
-
-@given(data=st.data())
-@pytest.mark.parametrize("format", bs.FORMATS)
-def test_any_strides_and_options(format, device, data):
-    pick = lambda *options: data.draw(st.sampled_from(options))  # noqa: E731
-    place = lambda tensor: inside_poison(tensor, *data.draw(placements))  # noqa: E731
-    batch, m, n = pick((), (), (3,)), pick(1, 5, 16, 17, 50), pick(1, 16, 63, 136)
-    k = pick(32, 96, 128, 640) + (pick(0, 5, 16) if format in BLOCKWISE else 0)
-    layout = pick("linear", "linear", "swizzled")
-    tensor_scale = pick(None, 0.3, (), (n, 1), (*batch, 1, 1), (*batch, n, 1))
-    if isinstance(tensor_scale, tuple):
-        tensor_scale = torch.rand(tensor_scale, device=device) + 0.5
-    q = random_weight((*batch, n, k), format, device, scale_layout=layout, tensor_scale=tensor_scale)
-    q = like(q, data=place(q.data), scales=place(q.scales) if layout == "linear" else q.scales)
+    batch, m, n = pick((), (), (3,)), pick(1, 5, 16, 17, 50, 50 if device == "cpu" else 139), pick(1, 16, 63, 136)
+    k = pick(32, 96, 128, 640) + (pick(0, 5, 16) if {format, x_format} <= {*BLOCKWISE, None} else 0)
+    q = operand((*batch, n, k), format)
 
     leading = pick(batch, (), (1,)) if batch else pick((), (2,), (2, 3))
-    x = place(torch.randn(*leading, m, k, device=device).to(pick(*FLOAT_TYPES)))
+    activations = x_format and pick(None, None, x_format)
+    if x_format and not activations:
+        x = operand((*leading, m, k), x_format)
+    else:
+        x = place(torch.randn(*leading, m, k, device=device).to(pick(*FLOAT_TYPES)))
     bias_shape = pick(None, (n,), (*batch, n))
     bias = bias_shape and torch.randn(*bias_shape, 2, device=device).to(pick(*FLOAT_TYPES))[..., 0]
     alpha = pick(None, -2.5, torch.tensor(0.7, device=device))
-    expected = Expected(x, q, bias, 1 if alpha is None else alpha)
+    expected = Expected(
+        quantized_activations(x, activations) if activations else x, q, bias, 1 if alpha is None else alpha
+    )
 
     out = place(torch.full(expected.answer.shape, torch.nan, device=device, dtype=pick(*FLOAT_TYPES)))
-    w = bs.prepare(q) if pick(True, False) else q
-    assert bs.linear(x, w, bias, alpha=alpha, out=out) is out
-    expected.check(out)
-    buffer = out.new_empty(0).set_(out.untyped_storage())
-    assert int(buffer.isnan().sum()) == buffer.numel() - out.numel()
+    label, w = pick(*layouts(q).items())
+    keywords = {"alpha": alpha, "out": out, "activations": activations}
+    case = f"x {list(x.shape)}, {activations=}, {label} {q}, out strides {out.stride()}"
+    default, *others = one_of_each_kernel(x, w, bias, **keywords)
+    for algorithm in (None, *filter(is_fp8, others)):
+        assert bs.linear(x, w, bias, algorithm=algorithm, **keywords) is out
+        expected.check(out, note := f"{algorithm or default}, {case}")
+        check_poison_around(out, note)
+
+
+@given(data=st.data())
+@formats
+def test_any_strides_and_options(format, device, data):
+    check_any_strides_and_options(lambda *options: data.draw(st.sampled_from(options)), format, None, device)
+
+
+@pytest.mark.parametrize("format", FP8_FORMATS)
+@pytest.mark.parametrize("x_format", [*FP8_FORMATS, "nvfp4"])
+def test_any_strides_and_options_with_quantized_x(format, x_format, device):
+    choice = random.Random(f"{x_format} {format}").choice
+    for _ in range(5 if device == "cpu" else 25):
+        check_any_strides_and_options(lambda *options: choice(options), format, x_format, device)
 
 
 @formats
@@ -138,7 +168,10 @@ def test_alpha_and_bias_are_applied(format, dtype, m, device):
 def test_empty_problems(format, m, n, k, device):
     q = bs.quantize(torch.zeros(n, k, device=device), format)
     bias = torch.randn(n, device=device)
-    check_exactly(torch.ones(m, k, device=device, dtype=torch.bfloat16), q, bias, bias)
+    x = torch.ones(m, k, device=device, dtype=torch.bfloat16)
+    check_exactly(x, q, bias, bias)
+    check_exactly(x, q, bias, bias, activations=format)
+    check_exactly(bs.quantize(x, format), q, bias, bias)
 
 
 def test_a_vector_gives_a_vector(device):

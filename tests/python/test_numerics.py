@@ -3,19 +3,23 @@
 import pytest
 import torch
 from oracle import (
-    BLOCKS,
     BLOCKWISE,
     FP4,
     HALF_TYPES,
     MX,
     Expected,
+    check_equal,
     check_every_way,
     check_exactly,
+    every_code,
     every_way,
+    from_codes,
     like,
     ones,
     random_weight,
     raw,
+    scale_samples,
+    small_integers,
     values,
 )
 
@@ -26,33 +30,15 @@ half_types = pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
 few_and_many = pytest.mark.parametrize("m", [3, 12, 40])
 
 
-def scale_samples(format, device):
-    if format not in BLOCKWISE:
-        return torch.arange(256, dtype=torch.uint8, device=device)
-    # Every exponent, both signs, and significands that keep the products exact.
-    exponents = torch.arange(256, dtype=torch.int32, device=device)
-    return (exponents << 23 | exponents * 37 % 64 << 17 | exponents % 3 // 2 << 31).view(torch.float32)
-
-
 @formats
 @half_types
 @pytest.mark.parametrize("m", [8, 32])
 def test_every_code_with_every_scale(format, dtype, m, device):
     """Each row holds one code and one scale, and x picks one element, so each output is a single exact product."""
-    scales = scale_samples(format, device)
-    codes = torch.arange(16 if format in FP4 else 256, dtype=torch.uint8, device=device)
-    k = 32
-    data = (
-        (codes * 17 if format in FP4 else codes)
-        .repeat(len(scales))[:, None]
-        .repeat(1, k // (2 if format in FP4 else 1))
-    )
-    scales = scales.repeat_interleave(len(codes) // BLOCKS[format][0])[:, None].repeat(1, -(-k // BLOCKS[format][1]))
-    q = bs.QuantizedTensor(data, scales, format)
+    q = every_code(format, scale_samples(format, device))
     exact = values(q)[:, 0].float()
-    for name, y in every_way(torch.eye(m, k, device=device, dtype=dtype), q, out_dtype=torch.float32):
-        wrong = torch.where(exact.isfinite(), y != exact, y.isfinite())
-        assert not wrong.any(), f"{name}: first wrong at {wrong.nonzero()[0].tolist()}"
+    for name, y in every_way(torch.eye(m, 32, device=device, dtype=dtype), q, out_dtype=torch.float32):
+        check_equal(y, exact.where(exact.isfinite(), torch.nan), name)
 
 
 @formats
@@ -61,16 +47,7 @@ def test_every_code_with_every_scale(format, dtype, m, device):
 def test_small_integers_sum_exactly(format, dtype, m, device):
     """One dropped, repeated or misplaced term changes the answer, which a tolerance could hide."""
     n, k = 150, 2336
-    w = torch.randint(-4, 5, (n, k), device=device).float()
-    q = ones((n, k), format, device)
-    if format in FP4:
-        codes = torch.tensor([0, 2, 4, 5, 6], device=device)[w.abs().long()] + 8 * (w < 0)
-        data = (codes[:, ::2] | codes[:, 1::2] << 4).to(torch.uint8)
-    else:
-        data = w.to(torch.float8_e5m2 if format == "mxfp8_e5m2" else torch.float8_e4m3fn)
-    steps = torch.randint(0, 3, q.scales.shape, device=device, dtype=torch.uint8)
-    scales = q.scales * 2**steps if format in BLOCKWISE else q.scales + steps * (8 if format == "nvfp4" else 1)
-    q = like(q, data=data, scales=scales)
+    q = small_integers((n, k), format, device, most=4, steps=3)
     x = torch.randint(-8, 9, (m, k), device=device).to(dtype)
     check_exactly(x, q, x.double() @ values(q).T)
 
@@ -79,10 +56,7 @@ def test_small_integers_sum_exactly(format, dtype, m, device):
 @pytest.mark.parametrize("dtype", [*HALF_TYPES, torch.float32], ids=str)
 def test_x_keeps_all_its_bits(format, dtype, device):
     x = torch.randn(9, 128, device=device, dtype=dtype) * torch.logspace(-7, 4, 128, device=device).to(dtype)
-    q = ones((128, 128), format, device)
-    diagonal = torch.eye(128, device=device, dtype=torch.uint8)
-    data = diagonal[:, ::2] * 2 | diagonal[:, 1::2] * 32 if format in FP4 else diagonal * q.data
-    check_exactly(x, like(q, data=data), x)
+    check_exactly(x, from_codes(torch.eye(128, device=device), format), x)
 
 
 @formats
@@ -91,9 +65,9 @@ def test_x_keeps_all_its_bits(format, dtype, device):
 def test_frobenius_error_on_gaussian_data(format, dtype, m, device):
     q = bs.quantize(torch.randn(96, 4096, device=device), format)
     x = torch.randn(m, 4096, device=device, dtype=dtype)
-    answer = Expected(x, q).answer
+    expected = Expected(x, q)
     for name, y in every_way(x, q, out_dtype=torch.float32):
-        assert (y - answer).norm() / answer.norm() < 1e-4, name
+        assert expected.relative_error(y) < 1e-4, name
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "mxfp8", "fp8_1x128"])

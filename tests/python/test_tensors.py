@@ -3,20 +3,25 @@
 import copy
 import io
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
-from oracle import BLOCKWISE, like, linear_scales, random_weight, raw
+from oracle import BLOCKWISE, FP8_FORMATS, like, linear_scales, ones, random_weight, raw
 
 import blockscale as bs
 
 formats = pytest.mark.parametrize("format", bs.FORMATS)
+hints = pytest.mark.parametrize("hint", [None, "mxfp8"])
 
 
 def save_and_load(value):
     file = io.BytesIO()
     torch.save(value, file)
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+CLONES = (copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value)), save_and_load)
 
 
 def assert_same(a, b):
@@ -29,12 +34,13 @@ def assert_same(a, b):
 @formats
 @pytest.mark.parametrize("layout", ["linear", "swizzled"])
 @pytest.mark.parametrize("shape", [(1, 32), (77, 416), (3, 130, 2880), (0, 64)])
-def test_unpack_returns_any_bytes_that_were_prepared(format, layout, shape, device):
+@hints
+def test_unpack_returns_any_bytes_that_were_prepared(format, layout, shape, hint, device):
     shape = (*shape[:-1], shape[-1] + (5 if format in BLOCKWISE else 16 if format == "nvfp4" else 0))
     q = random_weight(shape, format, device, scale_layout=layout)
     raw(q.data).random_(0, 256)
     q.scales.view(torch.uint8).random_(0, 256)
-    w = bs.prepare(q)
+    w = bs.prepare(q, activations=hint)
     assert (w.format, w.shape, w.device) == (q.format, q.shape, q.device)
     if q.shape[0]:
         assert_same(w.unpack(), q)
@@ -43,9 +49,10 @@ def test_unpack_returns_any_bytes_that_were_prepared(format, layout, shape, devi
 
 @formats
 @pytest.mark.parametrize("k", [256, 4096])
-def test_a_prepared_weight_keeps_its_size(format, k):
+@hints
+def test_a_prepared_weight_keeps_its_size(format, k, hint):
     q = bs.quantize(torch.randn(256, k), format)
-    assert q.nbytes <= bs.prepare(q).nbytes <= 1.02 * q.nbytes
+    assert q.nbytes <= bs.prepare(q, activations=hint).nbytes <= 1.02 * q.nbytes
 
 
 def test_a_prepared_weight_is_a_snapshot(device):
@@ -78,12 +85,28 @@ def test_fp4_data_may_have_the_torch_dtype(device):
 def test_moving_copying_and_pickling(format, device):
     q = random_weight((20, 256), format, "cpu", scale_layout="swizzled")
     w = bs.prepare(q).to(device)
-    for clone in (copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value)), save_and_load):
+    for clone in CLONES:
         assert (clone(q).data.dtype, clone(q).scales.dtype) == (q.data.dtype, q.scales.dtype)
         assert_same(clone(q.to(device)), q)
         assert_same(clone(w).unpack(), q)
         assert clone(w).device.type == clone(q.to(device)).device.type == device
     assert b"PreparedWeight" not in pickle.dumps(w)
+
+
+@pytest.mark.parametrize("format", FP8_FORMATS)
+@pytest.mark.parametrize("hint", [None, *FP8_FORMATS])
+def test_moving_copying_and_pickling_keep_the_hint(format, hint, device):
+    q = random_weight((20, 256), format, "cpu")
+    w = bs.prepare(q, activations=hint).to(device)
+    for other in (w, *(clone(w) for clone in CLONES)):
+        assert other.activations == hint
+        assert_same(other.unpack(), q)
+
+
+def test_a_weight_saved_by_release_0_1_loads():
+    w = torch.load(Path(__file__).with_name("prepared_by_0_1.pt"), weights_only=True)
+    assert w.activations is None
+    assert_same(w.unpack(), like(ones((2, 64), "mxfp4", "cpu"), tensor_scale=0.5))
 
 
 def test_tensor_scale_broadcasts_over_many_axes(device):
