@@ -33,6 +33,12 @@ struct Minifloat {
 
   BLOCKSCALE_HD static float max() { return decode(kMaxCode); }
 
+  /// `value / max()` for a finite value, with the bits of a division wherever the quotient is normal.
+  BLOCKSCALE_HD static float over_max(float value) {
+    const float estimate = value * (1 / max());
+    return fmaf(fmaf(estimate, -max(), value), 1 / max(), estimate);
+  }
+
   BLOCKSCALE_HD static float decode(uint32_t code) {
 #ifdef __CUDA_ARCH__
     if constexpr (Exponent == 5) return __half2float(__ushort_as_half(code << (16 - kBits)));
@@ -52,7 +58,8 @@ struct Minifloat {
 #ifdef __CUDA_ARCH__
     if constexpr (kBits == 8) return __nv_cvt_float_to_fp8(value, __NV_SATFINITE, kHasInfinity ? __NV_E5M2 : __NV_E4M3);
 #endif
-    if (kBits > 4 && value != value) return kSign - 1;
+    if constexpr (kBits == 4) return sign_of(value) | (anchored_magnitude(value) - kAnchor);
+    if (value != value) return kSign - 1;
     return sign_of(value) | round_magnitude(fminf(fabsf(value), max()));
   }
 
@@ -72,8 +79,79 @@ struct Minifloat {
 #endif
   }
 
+  /// `decode` of each code in a word, the lowest first.
+  BLOCKSCALE_HD static void decode_word(uint32_t word, float* values) {
+#ifdef __CUDA_ARCH__
+    if constexpr (kBits == 8) {
+      for (int i = 0; i < 4; i += 2) {
+        const __half2 pair = __nv_cvt_fp8x2_to_halfraw2(word >> i * 8, kHasInfinity ? __NV_E5M2 : __NV_E4M3);
+        values[i] = __low2float(pair);
+        values[i + 1] = __high2float(pair);
+      }
+    } else
+#endif
+    {
+      BLOCKSCALE_UNROLL
+      for (int i = 0; i < kPerWord; ++i) values[i] = decode(word >> i * kBits & (2 * kSign - 1));
+    }
+  }
+
+  /// A word of codes, the first in the lowest bits: from `cast` for the 16-bit types, and else from `encode`.
+  BLOCKSCALE_HD static uint32_t encode_word(const float* values) {
+    uint32_t word = 0;
+    if constexpr (kBits == 4) {
+      // The anchors add up to a constant, which is taken off once.
+      BLOCKSCALE_UNROLL
+      for (int i = kPerWord - 1; i >= 0; --i) word = append_sign(word, values[i]) * 8 + anchored_magnitude(values[i]);
+      return word - kAnchor * 0x11111111;
+    } else {
+      for (int i = 0; i < kPerWord; i += 2) word |= encode_pair(values[i], values[i + 1]) << i * kBits;
+      return word;
+    }
+  }
+
  private:
+  static constexpr int kPerWord = 32 / kBits;
+  static constexpr uint32_t kAnchor = 0x4B000000;  ///< the bits of 2^23, whose last place is one
+
   BLOCKSCALE_HD static uint32_t sign_of(float value) { return bits_as<uint32_t>(value) >> (32 - kBits) & kSign; }
+
+  BLOCKSCALE_HD static uint32_t append_sign(uint32_t word, float value) {
+#ifdef __CUDA_ARCH__
+    return __funnelshift_l(bits_as<uint32_t>(value), word, 1);
+#else
+    return word << 1 | bits_as<uint32_t>(value) >> 31;
+#endif
+  }
+
+  BLOCKSCALE_HD static uint32_t encode_pair(float low, float high) {
+#ifdef __CUDA_ARCH__
+    if constexpr (kBits == 8) {
+      return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, kHasInfinity ? __NV_E5M2 : __NV_E4M3);
+    }
+    return Exponent == 8 ? bits_as<uint32_t>(__floats2bfloat162_rn(low, high))
+                         : bits_as<uint32_t>(__floats2half2_rn(low, high));
+#else
+    if constexpr (kBits == 8) {
+      return encode(low) | encode(high) << kBits;
+    } else {
+      return cast(low) | cast(high) << kBits;
+    }
+#endif
+  }
+
+  /// `kAnchor` plus the E2M1 code of the magnitude a, which is min(2a, a + 2, a / 2 + 4, 7) rounded to an integer.
+  /// The products are exact, so the host needs no fused operation.
+  BLOCKSCALE_HD static uint32_t anchored_magnitude(float value) {
+    const auto line = [magnitude = fabsf(value)](float slope, float offset) {
+#ifdef __CUDA_ARCH__
+      return bits_as<uint32_t>(fmaf(magnitude, slope, 0x1p23F + offset));
+#else
+      return bits_as<uint32_t>(magnitude * slope + (0x1p23F + offset));
+#endif
+    };
+    return std::min(std::min(line(2, 0), line(1, 2)), std::min(line(0.5F, 4), kAnchor + kMaxCode));
+  }
 
   /// Adding a power of two whose last place is our last place makes the adder do the rounding.
   BLOCKSCALE_HD static uint32_t round_magnitude(float magnitude) {
@@ -105,6 +183,8 @@ struct Float32 {
   static constexpr int kBits = 32;
 
   BLOCKSCALE_HD static float decode(uint32_t code) { return bits_as<float>(code); }
+  BLOCKSCALE_HD static void decode_word(uint32_t word, float* values) { *values = decode(word); }
+  BLOCKSCALE_HD static uint32_t encode_word(const float* values) { return bits_as<uint32_t>(*values); }
 };
 
 }  // namespace blockscale

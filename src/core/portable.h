@@ -12,8 +12,10 @@
 
 #ifdef __CUDA_ARCH__
 #define BLOCKSCALE_UNROLL _Pragma("unroll")
+#define BLOCKSCALE_NO_UNROLL _Pragma("unroll 1")
 #else
 #define BLOCKSCALE_UNROLL
+#define BLOCKSCALE_NO_UNROLL
 #endif
 
 namespace blockscale {

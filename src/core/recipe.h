@@ -13,12 +13,24 @@ struct ScaleChoice {
   float multiplier;
 };
 
+/// What `Rounding::kDefault` stands for. Only the MX formats have another name for it.
+BLOCKSCALE_HD constexpr Rounding default_rounding(Format format) {
+  if (format == Format::kMxfp4) return Rounding::kEven;
+  return format == Format::kMxfp8 || format == Format::kMxfp8E5m2 ? Rounding::kRceil : Rounding::kDefault;
+}
+
 /// The fp32 bits of the largest magnitude. As integers they order NaN above infinity, so neither gets lost.
 BLOCKSCALE_HD uint32_t peak_of(const Segment& segment) {
-  uint32_t peak = 0;
+#ifdef __CUDA_ARCH__
+  float peak = 0;
   BLOCKSCALE_UNROLL
+  for (const float value : segment.value) asm("max.NaN.f32 %0, %0, %1;" : "+f"(peak) : "f"(fabsf(value)));
+  return bits_as<uint32_t>(peak);
+#else
+  uint32_t peak = 0;
   for (const float value : segment.value) peak = std::max(peak, bits_as<uint32_t>(value) & ~kFloatSign);
   return peak;
+#endif
 }
 
 BLOCKSCALE_HD float finite_peak_of(const Segment& segment) {
@@ -32,7 +44,7 @@ BLOCKSCALE_HD float finite_peak_of(const Segment& segment) {
 BLOCKSCALE_HD float tensor_scale_for(float peak) { return fmaxf(peak / (E2M1::max() * E4M3::max()), FLT_MIN); }
 
 template <class E>
-class Recipe {
+class alignas(16) Recipe {
  public:
   /// `rounding` is not `kDefault` for the MX formats.
   BLOCKSCALE_HD Recipe(Rounding rounding, float tensor_scale)
@@ -42,12 +54,12 @@ class Recipe {
     if constexpr (E::kIsNvfp4) {
       divisor_ = fabsf(tensor_scale) < 0x1p-100F ? 0x1p-32F : 1;
       tensor_scale_ = divisor_ == 1 ? tensor_scale : tensor_scale * 0x1p32F;
+      inverse_ = 1 / tensor_scale_;
     }
   }
 
-  /// The segment to quantize.
-  BLOCKSCALE_HD Segment load(const Matrix& x, Position at) const {
-    Segment segment = load_segment(x, at);
+  /// The segment to quantize, from the values of the input.
+  BLOCKSCALE_HD Segment rescale(Segment segment) const {
     if (divisor_ != 1) {
       BLOCKSCALE_UNROLL
       for (float& value : segment.value) value /= divisor_;
@@ -55,22 +67,25 @@ class Recipe {
     return segment;
   }
 
-  /// `peak` is that of the whole block. `block_error(choice)` sums `squared_error` over the block's segments.
+  BLOCKSCALE_HD Segment load(const Matrix& x, Position at) const { return rescale(load_segment(x, at)); }
+
+  /// For any rounding but `kSearch`. `peak` is that of the whole block.
+  BLOCKSCALE_HD ScaleChoice choose(uint32_t peak) const { return with_multiplier(scale_for(peak)); }
+
+  /// For any rounding. `block_error(choice)` sums `squared_error` over the block's segments.
   template <class BlockError>
   BLOCKSCALE_HD ScaleChoice choose(uint32_t peak, BlockError block_error) const {
-    const uint32_t start = scale_for(peak);
     if constexpr (E::kBits == 4) {
-      if (rounding_ == Rounding::kSearch) return search(start, block_error);
+      if (rounding_ == Rounding::kSearch) return search(scale_for(peak), block_error);
     }
-    return with_multiplier(start);
+    return choose(peak);
   }
 
-  BLOCKSCALE_HD static Codes<E> encode(const Segment& segment, ScaleChoice choice) {
-    Codes<E> codes{};
-    if (choice.multiplier == 0) return codes;
+  BLOCKSCALE_HD static Codes<E> encode(Segment segment, ScaleChoice choice) {
+    if (choice.multiplier == 0) return {};
     BLOCKSCALE_UNROLL
-    for (int i = 0; i < kSegment; ++i) codes.put(i, Element::encode(segment.value[i] * choice.multiplier));
-    return codes;
+    for (float& value : segment.value) value *= choice.multiplier;
+    return narrow<Element, Codes<E>>(segment);
   }
 
   /// In units of the block's scale.
@@ -92,13 +107,13 @@ class Recipe {
     if (peak >= kFloatInfinity) return kNanScale;
     const auto magnitude = bits_as<float>(peak);
     if constexpr (E::kIsNvfp4) {
-      const float wanted = fabsf(magnitude / Element::max() / tensor_scale_);
+      const float wanted = fabsf(Element::over_max(magnitude) / tensor_scale_);
       if (!(fabsf(tensor_scale_) > 0)) return kNanScale;
       return E4M3::encode(rounding_ == Rounding::kTorchao ? fmaxf(wanted, 0x1p-6F) : wanted);
     } else if constexpr (E::kIsMx) {
       return std::max(mx_exponent(peak), 0);
     } else {
-      return bits_as<uint32_t>(fmaxf(magnitude / Element::max(), FLT_MIN));
+      return bits_as<uint32_t>(fmaxf(Element::over_max(magnitude), FLT_MIN));
     }
   }
 
@@ -114,13 +129,14 @@ class Recipe {
 
   /// The multiplier is zero for a scale that is zero or NaN.
   BLOCKSCALE_HD ScaleChoice with_multiplier(uint32_t bits) const {
-    if (bits == kNanScale) return {bits, 0};
     if constexpr (E::kIsNvfp4) {
-      return {bits, bits == 0 ? 0 : 1 / tensor_scale_ / E4M3::decode(bits)};
+      const uint32_t usable = std::min(std::max(bits, 1U), uint32_t{E4M3::kMaxCode});
+      const float multiplier = inverse_ / E4M3::decode(usable);
+      return {bits, bits == usable ? multiplier : 0};
     } else if constexpr (E::kIsMx) {
-      return {bits, E8M0::decode(254 - bits)};
+      return {bits, bits == kNanScale ? 0 : E8M0::decode(254 - bits)};
     } else {
-      return {bits, 1 / bits_as<float>(bits)};
+      return {bits, bits == kNanScale ? 0 : 1 / bits_as<float>(bits)};
     }
   }
 
@@ -150,6 +166,7 @@ class Recipe {
   Rounding rounding_;
   float divisor_;
   float tensor_scale_;
+  float inverse_ = 1;  ///< of `tensor_scale_`
 };
 
 }  // namespace blockscale

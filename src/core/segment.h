@@ -69,33 +69,34 @@ struct Segment {
   float value[kSegment];
 };
 
+/// Calls `function` with a value of the type that holds the arithmetic of `dtype`.
+template <class Function>
+BLOCKSCALE_HD auto with_float_type(DType dtype, Function function) {
+  if (dtype == DType::kBFloat16) return function(BFloat16{});
+  return dtype == DType::kFloat16 ? function(Float16{}) : function(Float32{});
+}
+
+/// The values of `packed`, whose elements are of type `T`.
+template <class T, class Packed>
+BLOCKSCALE_HD Segment widen(const Packed& packed) {
+  Segment segment;
+  BLOCKSCALE_UNROLL
+  for (int i = 0; i < Packed::kWords; ++i) T::decode_word(packed.word[i], segment.value + i * Packed::kPerWord);
+  return segment;
+}
+
+template <class T, class Packed = Codes<T>>
+BLOCKSCALE_HD Packed narrow(const Segment& segment) {
+  Packed packed;
+  BLOCKSCALE_UNROLL
+  for (int i = 0; i < Packed::kWords; ++i) packed.word[i] = T::encode_word(segment.value + i * Packed::kPerWord);
+  return packed;
+}
+
 namespace detail {
 
 BLOCKSCALE_HD bool is_whole_vector(const Matrix& x, Position at) {
   return at.col + kSegment <= x.shape.cols && x.strides.col == 1 && is_aligned(x.address(at.batch, at.row, at.col), 16);
-}
-
-template <class T>
-BLOCKSCALE_HD Segment widen(const void* from) {
-  const auto packed = *static_cast<const Codes<T>*>(from);
-  Segment segment;
-  BLOCKSCALE_UNROLL
-  for (int i = 0; i < kSegment; ++i) segment.value[i] = T::decode(packed.get(i));
-  return segment;
-}
-
-template <class T>
-BLOCKSCALE_HD void narrow(void* to, const Segment& segment) {
-  Codes<T> packed{};
-  BLOCKSCALE_UNROLL
-  for (int i = 0; i < kSegment; ++i) {
-    if constexpr (T::kBits == 32) {
-      packed.put(i, bits_as<uint32_t>(segment.value[i]));
-    } else {
-      packed.put(i, T::cast(segment.value[i]));
-    }
-  }
-  *static_cast<Codes<T>*>(to) = packed;
 }
 
 }  // namespace detail
@@ -104,8 +105,8 @@ BLOCKSCALE_HD void narrow(void* to, const Segment& segment) {
 BLOCKSCALE_HD Segment load_segment(const Matrix& x, Position at) {
   if (detail::is_whole_vector(x, at)) {
     const void* from = x.address(at.batch, at.row, at.col);
-    if (x.dtype == DType::kBFloat16) return detail::widen<BFloat16>(from);
-    return x.dtype == DType::kFloat16 ? detail::widen<Float16>(from) : detail::widen<Float32>(from);
+    return with_float_type(x.dtype,
+                           [&]<class T>(T) { return widen<T>(Codes<T>(*static_cast<const Codes<T>*>(from))); });
   }
   Segment segment;
   BLOCKSCALE_UNROLL
@@ -119,8 +120,7 @@ BLOCKSCALE_HD Segment load_segment(const Matrix& x, Position at) {
 BLOCKSCALE_HD void store_segment(const Matrix& x, Position at, const Segment& segment) {
   if (detail::is_whole_vector(x, at)) {
     void* to = x.address(at.batch, at.row, at.col);
-    if (x.dtype == DType::kBFloat16) return detail::narrow<BFloat16>(to, segment);
-    return x.dtype == DType::kFloat16 ? detail::narrow<Float16>(to, segment) : detail::narrow<Float32>(to, segment);
+    return with_float_type(x.dtype, [&]<class T>(T) { *static_cast<Codes<T>*>(to) = narrow<T>(segment); });
   }
   BLOCKSCALE_UNROLL
   for (int i = 0; i < kSegment; ++i) {
@@ -128,21 +128,33 @@ BLOCKSCALE_HD void store_segment(const Matrix& x, Position at, const Segment& se
   }
 }
 
-/// The values of a segment, times `factor`. Past the end of the row they are zero.
+/// A segment's codes, and the bits of its block's scale.
 template <class E>
-BLOCKSCALE_HD Segment dequantize_segment(const QuantizedMatrix& q, Position at, float factor) {
-  Segment segment{};
-  if (at.col >= q.shape.cols) return segment;
-  const Codes<E> codes = load_codes<E>(q, at);
-  float scale = E::BlockScale::decode(q.scale<E>(at.batch, q.block_row_of(at.row), at.col / E::kBlock));
+struct ScaledCodes {
+  Codes<E> codes;
+  uint32_t scale;
+};
+
+/// The values of `scaled`, times `factor`.
+template <class E>
+BLOCKSCALE_HD Segment expand(const ScaledCodes<E>& scaled, float factor) {
+  float scale = E::BlockScale::decode(scaled.scale);
   // A huge block scale with a small tensor scale must not overflow on the way to a finite value.
   if (!E::kIsNvfp4 && fabsf(scale) > 0x1p64F) {
     scale *= factor;
     factor = 1;
   }
+  Segment segment = widen<typename E::Element>(scaled.codes);
   BLOCKSCALE_UNROLL
-  for (int i = 0; i < kSegment; ++i) segment.value[i] = E::Element::decode(codes.get(i)) * scale * factor;
+  for (float& value : segment.value) value = value * scale * factor;
   return segment;
+}
+
+/// The values of a segment, times `factor`. Past the end of the row they are zero.
+template <class E>
+BLOCKSCALE_HD Segment dequantize_segment(const QuantizedMatrix& q, Position at, float factor) {
+  if (at.col >= q.shape.cols) return {};
+  return expand<E>({load_codes<E>(q, at), q.scale<E>(at.batch, q.block_row_of(at.row), at.col / E::kBlock)}, factor);
 }
 
 }  // namespace blockscale
