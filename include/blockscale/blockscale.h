@@ -8,10 +8,14 @@
 
 namespace blockscale {
 
-/// From the names that the documentation uses, such as "nvfp4", "swizzled" and "rceil".
+/// How a gate and an up projection combine. `kSilu` is `silu(gate) * up`.
+enum class Gate : uint8_t { kSilu };
+
+/// From the names that the documentation uses, such as "nvfp4", "swizzled", "rceil" and "silu".
 Format parse_format(std::string_view name);
 ScaleLayout parse_scale_layout(std::string_view name);
 Rounding parse_rounding(std::string_view name);
+Gate parse_gate(std::string_view name);
 
 /// What to allocate for a quantized tensor.
 struct Storage {
@@ -31,6 +35,16 @@ void derive_tensor_scale(const View& x, const View& scale, Stream stream = nullp
 /// Fills the codes and block scales of `q`, whose format, layout and tensor scale the caller has set.
 void quantize(const View& x, const QuantizedTensor& q, Rounding rounding = Rounding::kDefault, Stream stream = nullptr);
 void dequantize(const QuantizedTensor& q, const View& out, Stream stream = nullptr);
+
+/// The same calls for an `x` that is never stored: `gate` and `up`, which have one shape and dtype, combined in fp32
+/// and rounded to that dtype.
+void derive_tensor_scale(Gate kind, const View& gate, const View& up, const View& scale, Stream stream = nullptr);
+void quantize(Gate kind, const View& gate, const View& up, const QuantizedTensor& q,
+              Rounding rounding = Rounding::kDefault, Stream stream = nullptr);
+
+/// Writes the block scales of `q` into `scales` in `layout`, padding included, and returns `q` with those scales.
+QuantizedTensor with_scale_layout(const QuantizedTensor& q, ScaleLayout layout, const View& scales,
+                                  Stream stream = nullptr);
 
 /// Repacks `q`, losslessly, into `prepared_bytes` contiguous bytes of `storage`, aligned to 16.
 PreparedWeight prepare(const QuantizedTensor& q, const View& storage, Stream stream = nullptr);

@@ -133,6 +133,16 @@ class QuantizedTensor:
         native.dequantize(*self._operand, out)
         return out
 
+    def with_scale_layout(self, scale_layout: str) -> QuantizedTensor:
+        """This tensor with its scales in `scale_layout`. It shares `data`, and `scales` too if they are already so."""
+        layout_id = native.parse_scale_layout(scale_layout)
+        if scale_layout == self._scale_layout:
+            return self
+        sizes = native.storage_for(self._shape, native.parse_format(self._format), layout_id)
+        scales = self._parts[2].new_empty(tuple(sizes[1]))
+        native.with_scale_layout(*self._operand, layout_id, scales)
+        return _wrap(self._data, scales.view(self._scales.dtype), self._format, self._tensor_scale, scale_layout)
+
     def __reduce__(self) -> tuple[Any, ...]:
         # Bytes pickle in every version of torch, and the narrow dtypes do not.
         parts = (self._parts[1], self._parts[2], self._format, self._tensor_scale, self._scale_layout)
@@ -178,6 +188,16 @@ def empty(
     return _wrap(data, scales, format, tensor_scale, scale_layout)
 
 
+def _as_floats(x: torch.Tensor, gate: str | None) -> tuple[Any, ...]:
+    """The arguments that stand for a quantizer's input in a call to the library. The first has the result's shape."""
+    if gate is None:
+        return x, None
+    if x.dim() == 0 or x.shape[-1] % 2 != 0:
+        raise ValueError(f"quantize: x must have an even last axis, the gate and then up, got shape {list(x.shape)}")
+    half = x.shape[-1] // 2
+    return x[..., :half], x[..., half:], gate
+
+
 def quantize(
     x: torch.Tensor,
     format: str,
@@ -185,19 +205,21 @@ def quantize(
     rounding: str | None = None,
     tensor_scale: TensorScale = None,
     scale_layout: str = "linear",
+    gate: str | None = None,
 ) -> QuantizedTensor:
     """Quantizes `x` in blocks along its last axis. The bytes are the same on the CPU and the GPU.
 
     `tensor_scale` multiplies when the result is read. For NVFP4 it is derived from `x` if none is given.
+    With `gate="silu"`, `x` is `[..., 2K]` and what is quantized is `silu(x[..., :K]) * x[..., K:]` in the dtype of `x`.
     """
     require_tensor("quantize", "x", x)
     require_float_dtype("quantize", "x", x.dtype)
-    x = with_one_batch_stride(x.detach().resolve_neg())
+    floats = _as_floats(with_one_batch_stride(x.detach().resolve_neg()), gate)
     derives = format == "nvfp4" and tensor_scale is None
     if derives:
         tensor_scale = torch.empty((), dtype=torch.float32, device=x.device)
-    q = empty(x.shape, format, x.device, tensor_scale, scale_layout)
+    q = empty(floats[0].shape, format, x.device, tensor_scale, scale_layout)
     if derives:
-        native.derive_tensor_scale(x, tensor_scale)
-    native.quantize(x, *q._operand, "default" if rounding is None else rounding)
+        native.derive_tensor_scale(*floats, tensor_scale)
+    native.quantize(*floats, *q._operand, "default" if rounding is None else rounding)
     return q

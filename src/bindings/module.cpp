@@ -56,6 +56,14 @@ class Reader {
     return quantized_parts();
   }
 
+  /// Calls `function` with a quantizer's input: a view, or a kind of gate and two views.
+  template <class Function>
+  void with_floats(Function function) {
+    const View x = view("x");
+    const std::optional<View> up = optional_view("x");
+    up ? function(parse_gate(text("gate")), x, *up) : function(x);
+  }
+
   Activations activations() {
     if (static_cast<Kind>(integer()) == Kind::kFloat) return view("x");
     return quantized_parts();
@@ -160,15 +168,23 @@ ffi::Any storage_for(Reader& in) {
 ffi::Any shape_of(Reader& in) { return to_shape(blockscale::shape_of(in.quantized())); }
 
 ffi::Any derive_tensor_scale(Reader& in) {
-  const View x = in.view("x");
-  blockscale::derive_tensor_scale(x, in.view("tensor_scale"), in.stream());
+  in.with_floats(
+      [&](const auto&... x) { blockscale::derive_tensor_scale(x..., in.view("tensor_scale"), in.stream()); });
   return nullptr;
 }
 
 ffi::Any quantize(Reader& in) {
-  const View x = in.view("x");
+  in.with_floats([&](const auto&... x) {
+    const QuantizedTensor q = in.quantized();
+    blockscale::quantize(x..., q, parse_rounding(in.text("rounding")), in.stream());
+  });
+  return nullptr;
+}
+
+ffi::Any with_scale_layout(Reader& in) {
   const QuantizedTensor q = in.quantized();
-  blockscale::quantize(x, q, parse_rounding(in.text("rounding")), in.stream());
+  const ScaleLayout layout = in.layout();
+  blockscale::with_scale_layout(q, layout, in.view("scales"), in.stream());
   return nullptr;
 }
 
@@ -248,6 +264,7 @@ BLOCKSCALE_EXPORT(shape_of, "QuantizedTensor")
 BLOCKSCALE_EXPORT(derive_tensor_scale, "quantize")
 BLOCKSCALE_EXPORT(quantize, "quantize")
 BLOCKSCALE_EXPORT(dequantize, "dequantize")
+BLOCKSCALE_EXPORT(with_scale_layout, "with_scale_layout")
 BLOCKSCALE_EXPORT(prepared_bytes, "prepare")
 BLOCKSCALE_EXPORT(prepare, "prepare")
 BLOCKSCALE_EXPORT(unpack, "unpack")

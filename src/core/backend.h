@@ -3,7 +3,9 @@
 
 #include <string>
 
+#include "core/floats.h"
 #include "core/problem.h"
+#include "core/scale_grid.h"
 
 namespace blockscale {
 
@@ -18,9 +20,10 @@ class Backend {
   virtual ~Backend() = default;
 
   /// `scale` is `count` contiguous values.
-  virtual void derive_tensor_scale(const Matrix& x, const Factor& scale, int64_t count, Queue queue) const = 0;
-  virtual void quantize(const Matrix& x, const QuantizedMatrix& q, Rounding rounding, Queue queue) const = 0;
+  virtual void derive_tensor_scale(const Floats& input, const Factor& scale, int64_t count, Queue queue) const = 0;
+  virtual void quantize(const Floats& input, const QuantizedMatrix& q, Rounding rounding, Queue queue) const = 0;
   virtual void dequantize(const QuantizedMatrix& q, const Matrix& out, Queue queue) const = 0;
+  virtual void copy_scales(const QuantizedMatrix& from, const QuantizedMatrix& to, Queue queue) const = 0;
   virtual void prepare(const QuantizedMatrix& q, const PreparedMatrix& w, Queue queue) const = 0;
   virtual void unpack(const PreparedMatrix& w, const QuantizedMatrix& q, Queue queue) const = 0;
 
@@ -38,13 +41,5 @@ const Backend& cuda_backend();  ///< defined in builds with CUDA
 
 /// Throws if the build has no back end for the device.
 const Backend& backend_for(const char* call, Device device);
-
-/// The rows and columns of block scales that a quantizer writes: padding too, when they are swizzled.
-template <class E>
-BLOCKSCALE_HD Shape stored_scales(const QuantizedMatrix& q) {
-  const Shape blocks{q.shape.batch, ceil_div(q.shape.rows, block_rows(q.format)), ceil_div(q.shape.cols, E::kBlock)};
-  if (q.layout == ScaleLayout::kLinear) return blocks;
-  return {blocks.batch, round_up(blocks.rows, kScaleTileRows), round_up(blocks.cols, kScaleTileCols)};
-}
 
 }  // namespace blockscale

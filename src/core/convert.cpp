@@ -1,5 +1,6 @@
 // The public calls that convert between floats, standard layouts and the prepared layout.
 #include "core/backend.h"
+#include "core/recipe.h"
 #include "core/validate.h"
 
 namespace blockscale {
@@ -10,7 +11,7 @@ Rounding resolve(Rounding rounding, Format format) {
   const FormatInfo f = info(format);
   const bool is_fp4 = f.codes_per_byte == 2;
   const bool is_mx = f.block_cols == Mxfp4::kBlock;
-  if (rounding == Rounding::kDefault) return !is_mx ? rounding : is_fp4 ? Rounding::kEven : Rounding::kRceil;
+  if (rounding == Rounding::kDefault) return default_rounding(format);
   if (rounding == Rounding::kSearch ? is_fp4 : rounding == Rounding::kTorchao ? format == Format::kNvfp4 : is_mx) {
     return rounding;
   }
@@ -33,6 +34,39 @@ QuantizedMatrix to_output(Argument argument, const QuantizedTensor& q, const Vie
   return matrix;
 }
 
+Floats to_floats(const char* call, Gate kind, const View& gate, const View& up) {
+  const Argument second{call, "up"};
+  const Floats input{to_matrix({call, "gate"}, gate), to_matrix(second, up), kind, true};
+  if (up.dtype != gate.dtype)
+    second.refuse<TypeError>("be " + to_string(gate.dtype) + " as gate is", to_string(up.dtype));
+  require_sizes(second, up.sizes, gate.sizes);
+  require_device(second, up, gate.device);
+  return input;
+}
+
+/// `views` are those that `input` was made from. They agree in shape and device.
+void derive_from(const Floats& input, std::initializer_list<View> views, const View& scale, Stream stream) {
+  const Argument target{"derive_tensor_scale", "scale"};
+  const View& x = *views.begin();
+  const Factor factor = to_factor(target, scale, x.sizes, x.device);
+  if (!is_contiguous(scale)) target.refuse("be contiguous", "strides " + to_string(scale.strides));
+  for (const View& view : views) require_apart(target, scale, view, "x");
+  const int64_t count = scale.sizes.product();
+  if (count > 0) backend_for(target.call, x.device).derive_tensor_scale(input, factor, count, {x.device, stream});
+}
+
+void quantize_from(const Floats& input, std::initializer_list<View> views, const QuantizedTensor& q, Rounding rounding,
+                   Stream stream) {
+  QuantizedMatrix output;
+  for (const View& view : views) output = to_output({"quantize", "q"}, q, view, view.sizes);
+  if (const float scale = output.tensor_scale.value; scale == 0 || !std::isfinite(scale)) {
+    Argument{"quantize", "tensor_scale"}.refuse("be finite and not zero in fp32", std::to_string(scale));
+  }
+  rounding = resolve(rounding, q.format);
+  const Device device = q.data.device;
+  if (!output.shape.empty()) backend_for("quantize", device).quantize(input, output, rounding, {device, stream});
+}
+
 }  // namespace
 
 Storage storage_for(const Dims& shape, Format format, ScaleLayout layout) {
@@ -46,23 +80,19 @@ Dims shape_of(const QuantizedTensor& q) {
 }
 
 void derive_tensor_scale(const View& x, const View& scale, Stream stream) {
-  constexpr const char* kCall = "derive_tensor_scale";
-  const Matrix input = to_matrix({kCall, "x"}, x);
-  const Factor factor = to_factor({kCall, "scale"}, scale, x.sizes, x.device);
-  if (!is_contiguous(scale)) Argument{kCall, "scale"}.refuse("be contiguous", "strides " + to_string(scale.strides));
-  require_apart({kCall, "scale"}, scale, x, "x");
-  const int64_t count = scale.sizes.product();
-  if (count > 0) backend_for(kCall, x.device).derive_tensor_scale(input, factor, count, {x.device, stream});
+  derive_from({to_matrix({"derive_tensor_scale", "x"}, x)}, {x}, scale, stream);
+}
+
+void derive_tensor_scale(Gate kind, const View& gate, const View& up, const View& scale, Stream stream) {
+  derive_from(to_floats("derive_tensor_scale", kind, gate, up), {gate, up}, scale, stream);
 }
 
 void quantize(const View& x, const QuantizedTensor& q, Rounding rounding, Stream stream) {
-  const Matrix input = to_matrix({"quantize", "x"}, x);
-  const QuantizedMatrix output = to_output({"quantize", "q"}, q, x, x.sizes);
-  if (const float scale = output.tensor_scale.value; scale == 0 || !std::isfinite(scale)) {
-    Argument{"quantize", "tensor_scale"}.refuse("be finite and not zero in fp32", std::to_string(scale));
-  }
-  rounding = resolve(rounding, q.format);
-  if (!input.shape.empty()) backend_for("quantize", x.device).quantize(input, output, rounding, {x.device, stream});
+  quantize_from({to_matrix({"quantize", "x"}, x)}, {x}, q, rounding, stream);
+}
+
+void quantize(Gate kind, const View& gate, const View& up, const QuantizedTensor& q, Rounding rounding, Stream stream) {
+  quantize_from(to_floats("quantize", kind, gate, up), {gate, up}, q, rounding, stream);
 }
 
 void dequantize(const QuantizedTensor& q, const View& out, Stream stream) {
@@ -76,6 +106,19 @@ void dequantize(const QuantizedTensor& q, const View& out, Stream stream) {
   require_apart(target, out, q.data, "q.data");
   require_apart(target, out, q.scales, "q.scales");
   if (!input.shape.empty()) backend_for(source.call, out.device).dequantize(input, output, {out.device, stream});
+}
+
+QuantizedTensor with_scale_layout(const QuantizedTensor& q, ScaleLayout layout, const View& scales, Stream stream) {
+  constexpr const char* kCall = "with_scale_layout";
+  const Argument target{kCall, "scales"};
+  const QuantizedTensor result{q.data, scales, q.format, q.tensor_scale, layout};
+  const QuantizedMatrix from = to_matrix({kCall, "q"}, q);
+  const QuantizedMatrix to = to_matrix({kCall, "result"}, result);
+  require_writable(target, scales);
+  require_apart(target, scales, q.data, "q.data");
+  require_apart(target, scales, q.scales, "q.scales");
+  if (!from.shape.empty()) backend_for(kCall, scales.device).copy_scales(from, to, {scales.device, stream});
+  return result;
 }
 
 int64_t prepared_bytes(const Dims& shape, Format format) {

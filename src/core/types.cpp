@@ -44,6 +44,8 @@ ScaleLayout parse_scale_layout(std::string_view name) {
 
 Rounding parse_rounding(std::string_view name) { return parse<Rounding>("rounding", name, kRoundingNames); }
 
+Gate parse_gate(std::string_view name) { return parse<Gate, 1>("gate", name, {"silu"}); }
+
 const Backend& backend_for([[maybe_unused]] const char* call, Device device) {
   if (!device.is_cuda()) return cpu_backend();
 #ifdef BLOCKSCALE_CUDA_VERSION

@@ -24,15 +24,25 @@ void parallel_for(int64_t batch, int64_t count, Function function) {
   }
 }
 
+/// Sets each scale of `q` to `scale_of(batch, block_row, block_col)`, and the padding to zero.
+template <class E, class Function>
+void fill_scales(const QuantizedMatrix& q, Function scale_of) {
+  const Shape blocks = scale_grid<E>(q);
+  parallel_for(blocks.batch, blocks.rows, [&](int64_t b, int64_t row) {
+    for (int64_t col = 0; col < blocks.cols; ++col) q.scale<E>(b, row, col) = scale_of(b, row, col);
+    zero_scale_padding<E>(q, b, row, blocks.rows);
+  });
+}
+
 /// Returns the bits of the block's scale.
 template <class E>
-uint32_t quantize_block(const Matrix& x, const QuantizedMatrix& q, Rounding rounding, Position first) {
+uint32_t quantize_block(const Floats& input, const QuantizedMatrix& q, Rounding rounding, Position first) {
   const auto for_each_segment = [&](auto function) {
-    for (int64_t row = first.row; row < std::min(first.row + block_rows(q.format), x.shape.rows); ++row) {
+    for (int64_t row = first.row; row < std::min(first.row + block_rows(q.format), q.shape.rows); ++row) {
       const Recipe<E> recipe(rounding, q.tensor_scale.at(first.batch, row));
-      for (int64_t col = first.col; col < std::min(first.col + E::kBlock, x.shape.cols); col += kSegment) {
+      for (int64_t col = first.col; col < std::min(first.col + E::kBlock, q.shape.cols); col += kSegment) {
         const Position at{first.batch, row, col};
-        function(recipe.load(x, at), at);
+        function(recipe.rescale(load_segment(input, at)), at);
       }
     }
   };
@@ -51,13 +61,14 @@ uint32_t quantize_block(const Matrix& x, const QuantizedMatrix& q, Rounding roun
 
 class CpuBackend final : public Backend {
  public:
-  void derive_tensor_scale(const Matrix& x, const Factor& scale, int64_t count, Queue /*queue*/) const override {
+  void derive_tensor_scale(const Floats& input, const Factor& scale, int64_t count, Queue /*queue*/) const override {
+    const Shape shape = input.x.shape;
     auto* scales = const_cast<float*>(scale.data);
     std::fill_n(scales, count, tensor_scale_for(0));
-    parallel_for(x.shape.batch, x.shape.rows, [&](int64_t b, int64_t row) {
+    parallel_for(shape.batch, shape.rows, [&](int64_t b, int64_t row) {
       float peak = 0;
-      for (int64_t col = 0; col < x.shape.cols; col += kSegment) {
-        peak = std::max(peak, finite_peak_of(load_segment(x, {b, row, col})));
+      for (int64_t col = 0; col < shape.cols; col += kSegment) {
+        peak = std::max(peak, finite_peak_of(load_segment(input, {b, row, col})));
       }
       float& largest = scales[b * scale.batch_stride + row * scale.row_stride];
 #pragma omp critical(blockscale_tensor_scale)
@@ -65,15 +76,10 @@ class CpuBackend final : public Backend {
     });
   }
 
-  void quantize(const Matrix& x, const QuantizedMatrix& q, Rounding rounding, Queue /*queue*/) const override {
+  void quantize(const Floats& input, const QuantizedMatrix& q, Rounding rounding, Queue /*queue*/) const override {
     with_encoding(q.format, [&]<class E>(E) {
-      const Shape scales = stored_scales<E>(q);
-      parallel_for(scales.batch, scales.rows, [&](int64_t b, int64_t block_row) {
-        for (int64_t block_col = 0; block_col < scales.cols; ++block_col) {
-          const Position first{b, block_row * block_rows(q.format), block_col * E::kBlock};
-          const bool is_padding = first.row >= x.shape.rows || first.col >= x.shape.cols;
-          q.scale<E>(b, block_row, block_col) = is_padding ? 0 : quantize_block<E>(x, q, rounding, first);
-        }
+      fill_scales<E>(q, [&](int64_t b, int64_t block_row, int64_t block_col) {
+        return quantize_block<E>(input, q, rounding, {b, block_row * block_rows(q.format), block_col * E::kBlock});
       });
     });
   }
@@ -85,6 +91,12 @@ class CpuBackend final : public Backend {
           store_segment(out, {b, row, col}, dequantize_segment<E>(q, {b, row, col}, q.tensor_scale.at(b, row)));
         }
       });
+    });
+  }
+
+  void copy_scales(const QuantizedMatrix& from, const QuantizedMatrix& to, Queue /*queue*/) const override {
+    with_encoding(to.format, [&]<class E>(E) {
+      fill_scales<E>(to, [&](int64_t b, int64_t row, int64_t col) { return from.scale<E>(b, row, col); });
     });
   }
 

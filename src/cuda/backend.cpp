@@ -3,6 +3,7 @@
 
 #include "core/planner.h"
 #include "core/validate.h"
+#include "cuda/conversions.h"
 #include "cuda/kernels.h"
 #include "cuda/runtime.h"
 
@@ -140,7 +141,7 @@ class Route {
     if (!stages_x_) return std::get<Matrix>(source);
     const int64_t cols = staged_cols();
     const Matrix staged{workspace, work_.x_dtype, {batches.count, rows.count, cols}, {rows.count * cols, cols, 1}};
-    gpu::stage(source, staged, work_.terms, stream);
+    std::visit([&](const auto& x) { gpu::stage(x, staged, work_.terms, stream); }, source);
     return staged;
   }
 
@@ -169,19 +170,24 @@ gpu::DeviceScope select(Queue queue) {
 
 class CudaBackend final : public Backend {
  public:
-  void derive_tensor_scale(const Matrix& x, const Factor& scale, int64_t count, Queue queue) const override {
+  void derive_tensor_scale(const Floats& input, const Factor& scale, int64_t count, Queue queue) const override {
     const auto scope = select(queue);
-    gpu::derive_tensor_scale(x, scale, count, queue.stream);
+    gpu::derive_tensor_scale(input, scale, count, queue.stream);
   }
 
-  void quantize(const Matrix& x, const QuantizedMatrix& q, Rounding rounding, Queue queue) const override {
+  void quantize(const Floats& input, const QuantizedMatrix& q, Rounding rounding, Queue queue) const override {
     const auto scope = select(queue);
-    gpu::quantize(x, q, rounding, queue.stream);
+    gpu::quantize(input, q, rounding, queue.stream);
   }
 
   void dequantize(const QuantizedMatrix& q, const Matrix& out, Queue queue) const override {
     const auto scope = select(queue);
     gpu::dequantize(q, out, queue.stream);
+  }
+
+  void copy_scales(const QuantizedMatrix& from, const QuantizedMatrix& to, Queue queue) const override {
+    const auto scope = select(queue);
+    gpu::copy_scales(from, to, queue.stream);
   }
 
   void prepare(const QuantizedMatrix& q, const PreparedMatrix& w, Queue queue) const override {

@@ -6,15 +6,8 @@
 
 namespace blockscale::gpu {
 
-void derive_tensor_scale(const Matrix& x, const Factor& scale, int64_t count, Stream stream);
-void quantize(const Matrix& x, const QuantizedMatrix& q, Rounding rounding, Stream stream);
-void dequantize(const QuantizedMatrix& q, const Matrix& out, Stream stream);
 void pack(const QuantizedMatrix& q, const PreparedMatrix& w, Stream stream);
 void unpack(const PreparedMatrix& w, const QuantizedMatrix& q, Stream stream);
-
-/// Copies `x`, without its tensor scale, into the 16-bit matrix `staged`. Each row becomes `terms` runs of whole
-/// chunks, the smallest term first, that add up to it.
-void stage(const std::variant<Matrix, QuantizedMatrix>& x, const Matrix& staged, int terms, Stream stream);
 
 /// The result when K is zero.
 void write_empty_sums(const Output& output, Stream stream);
