@@ -32,6 +32,20 @@ TEST_F(Api, SwizzledScalesNeedWholeTiles) {
   EXPECT_EQ(std::ranges::count(scales, 0), 512 - 5 * 4);
 }
 
+TEST_F(Api, ScalesChangeLayoutIntoAnotherBuffer) {
+  quantize(x, q);
+  std::vector<uint8_t> tiles(512, kPoison);
+  EXPECT_THROW(with_scale_layout(q, ScaleLayout::kSwizzled, bytes_of(tiles, {511})), ValueError);
+  EXPECT_THROW(with_scale_layout(q, ScaleLayout::kSwizzled, bytes_of(scales, {512})), ValueError);
+  with_scale_layout(q, ScaleLayout::kSwizzled, bytes_of(tiles, {512}));
+  EXPECT_EQ(std::ranges::count(tiles, 0), 512 - 5 * 4);
+}
+
+TEST_F(Api, GateAndUpMustAgree) {
+  EXPECT_THROW(quantize(Gate::kSilu, x, View::contiguous(values.data(), DType::kFloat32, {4, 64}), q), ValueError);
+  EXPECT_THROW(quantize(Gate::kSilu, x, View::contiguous(values.data(), DType::kFloat16, {5, 64}), q), TypeError);
+}
+
 TEST_F(Api, PrepareNeedsItsBytes) {
   quantize(x, q);
   const int64_t needed = prepared_bytes(x.sizes, q.format);

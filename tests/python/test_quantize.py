@@ -7,6 +7,7 @@ import torch
 from oracle import BLOCKS, BLOCKWISE, FP4, MX, element_type, like, linear_scales, random_weight, raw, swizzle, values
 
 import blockscale as bs
+from blockscale._native import native
 
 formats = pytest.mark.parametrize("format", bs.FORMATS)
 FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -137,6 +138,130 @@ def test_dequantize_any_bytes(format, dtype, device):
 def test_strided_input_gives_the_same_bytes(format, device):
     for x in (torch.randn(64, 40, device=device).T, torch.randn(3, 2, 9, 65, device=device).transpose(0, 1)[..., 1:]):
         assert_same_bytes(bs.quantize(x, format), bs.quantize(x.contiguous(), format))
+
+
+def arrangements(x):
+    """The values of `x` with rows or columns contiguous, aligned to 16 bytes or not, and with neither."""
+    for is_transposed, offset, step in [(False, 0, 1), (True, 0, 1), (False, 1, 1), (True, 1, 1), (False, 0, 2)]:
+        lines = x.mT if is_transposed else x
+        length = lines.shape[-1] * step
+        buffer = lines.new_full(
+            (*lines.shape[:-1], length // 16 * 16 + 32), 255 if x.dtype == torch.uint8 else torch.nan
+        )
+        view = buffer[..., offset : offset + length : step].copy_(lines)
+        yield view.mT if is_transposed else view
+
+
+def assert_gpu_matches_cpu(x, format, **options):
+    on_cpu = bs.quantize(x, format, **options)
+    if isinstance(options.get("tensor_scale"), torch.Tensor):
+        options["tensor_scale"] = options["tensor_scale"].cuda()
+    for view in arrangements(x.cuda()):
+        on_gpu = bs.quantize(view, format, **options)
+        assert_same_bytes(on_gpu, on_cpu)
+        assert format != "nvfp4" or torch.equal(on_gpu.tensor_scale.cpu(), on_cpu.tensor_scale)
+    expected = on_cpu.dequantize(x.dtype)
+    for data in arrangements(raw(on_gpu.data)):
+        assert torch.equal(like(on_gpu, data=data).dequantize(x.dtype).cpu(), expected)
+
+
+@pytest.mark.gpu
+@formats
+@pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
+@pytest.mark.parametrize(
+    # Tiles 128, 256 and 512 wide, of one, two and four passes.
+    "shape",
+    [(1, 32), (2, 37, 96), (3, 131, 224), (13, 992), (2, 1101, 992), (2, 2203, 992), (3, 6001, 224)],
+    ids=str,
+)
+def test_every_tile_and_arrangement_gives_the_bytes_of_the_cpu(format, dtype, shape):
+    ragged = shape[-2] % 4 * 4 - 1 if format in BLOCKWISE and len(shape) == 3 else 0
+    x = (torch.randn(*shape[:-1], shape[-1] + ragged) * torch.rand(*shape[:-1], 1)).to(dtype)
+    tensor_scale = torch.rand(*shape[:-1], 1) + 0.5 if dtype == torch.float16 else None
+    assert_gpu_matches_cpu(x, format, tensor_scale=tensor_scale, scale_layout="swizzled")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(66000, 1, 32), (66000 * 128, 16)], ids=str)
+def test_more_tiles_than_one_grid_holds(shape):
+    x = torch.randn(shape, dtype=torch.bfloat16)
+    assert_same_bytes(bs.quantize(x.cuda(), "nvfp4"), bs.quantize(x, "nvfp4"))
+
+
+@pytest.mark.parametrize("scale_shape", [(), (3, 1, 1), (70, 1), (3, 70, 1)], ids=str)
+@pytest.mark.parametrize("cols", [40, 9001])
+def test_derived_tensor_scale_of_each_shape(scale_shape, cols, device):
+    x = torch.randn(3, 70, cols).bfloat16()
+    x[1, 5, 7], x[2, 69] = torch.inf, 0
+    axes = [axis for axis, size in enumerate((1, 1, 1, *scale_shape)[-3:]) if size == 1]
+    expected = (x.float().abs().nan_to_num(posinf=0).amax(axes) / 2688).clamp(min=2**-126)
+    for view in arrangements(x.to(device)):
+        scale = torch.full(scale_shape, 1e9, device=device)
+        native.derive_tensor_scale(view, None, scale)
+        assert torch.equal(scale.cpu().flatten(), expected.flatten())
+
+
+@pytest.mark.parametrize(("format", "rounding"), RECIPES)
+@pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
+def test_gated_input_is_quantized_as_its_product(format, rounding, dtype, device):
+    # SiLU leaves a gate of 20 or more as it is in fp32, so the product is known to the bit.
+    gate = (torch.rand(2, 37, 160, device=device) * 20 + 20).to(dtype)
+    up = torch.randn_like(gate)
+    fused = bs.quantize(torch.cat([gate, up], -1), format, rounding=rounding, gate="silu")
+    plain = bs.quantize(gate * up, format, rounding=rounding)
+    assert_same_bytes(fused, plain)
+    assert torch.equal(fused.dequantize(), plain.dequantize())
+
+
+def test_silu_is_accurate(device):
+    gate = torch.cat([torch.linspace(-87, 30, 20001), torch.randn(20000), -torch.logspace(-30, 0, 100)])
+    x = torch.zeros(len(gate), 2)
+    x[:, 0], x[:, 1] = gate, 448
+    # The scale of a block of one value is its magnitude over 448.
+    q = bs.quantize(x.to(device), "fp8_1x128", gate="silu")
+    expected = torch.nn.functional.silu(gate.double())
+    torch.testing.assert_close(values(q).cpu()[:, 0] / 448, expected, rtol=2**-21, atol=0)
+
+
+def test_silu_of_extreme_gates(device):
+    gate = torch.tensor([-100, -3e38, 2.0**127, torch.inf, -torch.inf, torch.nan], device=device)
+    q = bs.quantize(torch.stack([gate, torch.ones_like(gate)], -1), "fp8_1x128", gate="silu")
+    expected = torch.tensor([0, 0, 2.0**127, torch.nan, torch.nan, torch.nan])
+    torch.testing.assert_close(q.dequantize().cpu()[:, 0], expected, atol=0, rtol=1e-6, equal_nan=True)
+
+
+@pytest.mark.gpu
+@formats
+@pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
+@pytest.mark.parametrize("shape", [(2, 133, 160), (2203, 992)], ids=str)
+def test_gated_input_gives_the_bytes_of_the_cpu(format, dtype, shape):
+    cols = shape[-1] + (3 if format in BLOCKWISE and len(shape) == 3 else 0)
+    assert_gpu_matches_cpu((torch.randn(*shape[:-1], 2 * cols) * 3).to(dtype), format, gate="silu")
+
+
+def test_a_bad_gate_or_layout_is_refused():
+    with pytest.raises(ValueError, match=r"quantize: x must have an even last axis.*got shape \[4, 65\]"):
+        bs.quantize(torch.ones(4, 65), "fp8_1x128", gate="silu")
+    with pytest.raises(ValueError, match="gate must be one of silu, got 'relu'"):
+        bs.quantize(torch.ones(4, 64), "mxfp8", gate="relu")
+    with pytest.raises(ValueError, match="scale_layout must be one of linear, swizzled, got 'tiled'"):
+        bs.quantize(torch.ones(4, 64), "mxfp8").with_scale_layout("tiled")
+
+
+@formats
+@pytest.mark.parametrize("shape", [(96,), (0, 64), (256, 512), (2, 130, 4256), (2, 3, 4, 32)], ids=str)
+def test_scales_change_layout(format, shape, device):
+    x = torch.randn(shape, device=device)
+    linear, swizzled = bs.quantize(x, format), bs.quantize(x, format, scale_layout="swizzled")
+    assert_same_bytes(swizzled.with_scale_layout("linear"), linear)
+    column_major = linear.scales if x.dim() == 1 else raw(linear.scales).mT.contiguous().mT.view(linear.scales.dtype)
+    for source in (linear, like(linear, scales=column_major)):
+        torch.full((swizzled.scales.nbytes,), 255, dtype=torch.uint8, device=device)  # Leaves NaN in the allocator.
+        converted = source.with_scale_layout("swizzled")
+        assert_same_bytes(converted, swizzled)
+        assert converted.data.data_ptr() == linear.data.data_ptr()
+        assert converted.scales.dtype == linear.scales.dtype
+        assert torch.equal(converted.dequantize(), linear.dequantize())
 
 
 @pytest.mark.parametrize(("format", "most"), [*zip(bs.FORMATS, [0.1, 0.12, 0.03, 0.06, 0.03, 0.03], strict=True)])
