@@ -29,9 +29,17 @@ std::vector<Case> read_cases(std::istream& in) {
   std::map<std::string, Algorithm> by_name;
   Workload work;
   std::string format;
+  std::string activations;
+  bool is_prepared = false;
   std::string name;
-  for (double time = 0; in >> format >> work.is_prepared >> work.m >> work.n >> work.k >> name >> time;) {
+  for (double time = 0; in >> format >> activations >> is_prepared >> work.m >> work.n >> work.k >> name >> time;) {
     work.format = parse_format(format);
+    const auto x_format = activations == "bf16" ? std::nullopt : std::optional(parse_format(activations));
+    work.prepared = is_prepared ? std::optional(order_for(work.format, x_format)) : std::nullopt;
+    work.fp8_x = !x_format                        ? Fp8Source::kNone
+                 : info(*x_format).is_blockwise() ? Fp8Source::kInPlace
+                                                  : Fp8Source::kFolded;
+    work.stages_x = x_format.has_value();
     if (cases.empty() || cases.back().work != work) {
       cases.push_back({work, {}});
       for (const Algorithm& algorithm : candidates(work, kH100Sxm)) by_name[algorithm.name()] = algorithm;

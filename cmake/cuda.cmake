@@ -37,7 +37,8 @@ function(blockscale_add_kernels name)
 endfunction()
 
 blockscale_add_kernels(blockscale_convert
-  src/cuda/dequantize.cu src/cuda/empty_sums.cu src/cuda/quantize.cu src/cuda/repack.cu)
+  src/cuda/copy.cu src/cuda/dequantize.cu src/cuda/empty_sums.cu src/cuda/fold.cu src/cuda/quantize.cu
+  src/cuda/repack.cu src/cuda/tensor_scale.cu)
 foreach(encoding Nvfp4 Mxfp4 Mxfp8 Mxfp8E5m2 Blockwise)
   foreach(x BFloat16 Float16)
     blockscale_add_kernels(blockscale_sm90_${encoding}_${x} src/cuda/sm90/multiply.cu)
@@ -45,6 +46,11 @@ foreach(encoding Nvfp4 Mxfp4 Mxfp8 Mxfp8E5m2 Blockwise)
   endforeach()
 endforeach()
 
-target_sources(blockscale PRIVATE src/cuda/backend.cpp src/cuda/runtime.cpp)
+foreach(encoding Nvfp4 Mxfp4 Mxfp8 Blockwise)
+  blockscale_add_kernels(blockscale_sm90_${encoding}_fp8 src/cuda/sm90/multiply_fp8.cu)
+  target_compile_definitions(blockscale_sm90_${encoding}_fp8 PRIVATE BLOCKSCALE_ENCODING=${encoding})
+endforeach()
+
+target_sources(blockscale PRIVATE src/cuda/backend.cpp src/cuda/route.cpp src/cuda/runtime.cpp)
 target_link_libraries(blockscale PRIVATE CUDA::cudart_static)
 set_property(SOURCE src/core/types.cpp APPEND PROPERTY COMPILE_DEFINITIONS BLOCKSCALE_CUDA_VERSION="${CUDAToolkit_VERSION}")

@@ -46,9 +46,11 @@ void quantize(Gate kind, const View& gate, const View& up, const QuantizedTensor
 QuantizedTensor with_scale_layout(const QuantizedTensor& q, ScaleLayout layout, const View& scales,
                                   Stream stream = nullptr);
 
-/// Repacks `q`, losslessly, into `prepared_bytes` contiguous bytes of `storage`, aligned to 16.
-PreparedWeight prepare(const QuantizedTensor& q, const View& storage, Stream stream = nullptr);
-int64_t prepared_bytes(const Dims& shape, Format format);
+/// Repacks `q`, losslessly, into `prepared_bytes` contiguous bytes of `storage`, aligned to 16. `activations` is the
+/// format that x will have. It is only a hint: `linear` repacks a weight whose layout does not suit its kernel.
+PreparedWeight prepare(const QuantizedTensor& q, const View& storage, Stream stream = nullptr,
+                       std::optional<Format> activations = {});
+int64_t prepared_bytes(const Dims& shape, Format format, std::optional<Format> activations = {});
 
 /// Writes the codes and block scales that `w` was prepared from into `q`.
 void unpack(const PreparedWeight& w, const QuantizedTensor& q, Stream stream = nullptr);
@@ -57,7 +59,8 @@ void unpack(const PreparedWeight& w, const QuantizedTensor& q, Stream stream = n
 void linear(const Activations& x, const Weight& w, const View& out, const LinearOptions& options = {},
             Stream stream = nullptr);
 
-/// The scratch memory that the same call to `linear` needs: none for 16-bit `x` with aligned rows and a prepared `w`.
+/// The scratch memory that the same call to `linear` needs: none for 16-bit `x` with aligned rows and a `w` prepared
+/// for it.
 int64_t workspace_bytes(const Activations& x, const Weight& w, const View& out, const LinearOptions& options = {});
 
 /// Runs `linear` and returns 0, unless it needs a workspace and has none. Then it only returns `workspace_bytes`.

@@ -98,6 +98,7 @@ struct PreparedWeight {
   Dims shape;
   Format format = Format::kNvfp4;
   Scale tensor_scale = 1.0F;
+  std::optional<Format> activations{};  ///< as given to `prepare`
 };
 
 using Activations = std::variant<View, QuantizedTensor>;
@@ -108,6 +109,10 @@ struct LinearOptions {
   Scale alpha = 1.0F;             ///< one value
   std::string_view algorithm;     ///< a name from `algorithms`; empty for the default
   std::optional<View> workspace;  ///< at least `workspace_bytes` contiguous bytes
+
+  std::optional<Format> activations{};      ///< quantizes a float x to this format first
+  std::optional<Scale> activation_scale{};  ///< the tensor scale for that; for NVFP4 each row's own by default
+  bool approximate = false;                 ///< lets the GPU round NVFP4 weights, and x, to FP8
 };
 
 }  // namespace blockscale

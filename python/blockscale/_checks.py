@@ -1,10 +1,12 @@
 """Checks of what only Python can see. The library checks shapes, strides and devices."""
 
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 import torch
 
 from ._formats import FLOAT_DTYPES
+
+Scale = TypeVar("Scale")
 
 
 def refuse_type(call: str, name: str, needed: str, got: object) -> NoReturn:
@@ -31,3 +33,12 @@ def require_float_dtype(call: str, name: str, dtype: object) -> None:
 def with_one_batch_stride(tensor: torch.Tensor) -> torch.Tensor:
     """The library takes any strides for three axes. More must flatten into them, so this may copy."""
     return tensor if tensor.dim() <= 3 else tensor.flatten(0, -3).view(tensor.shape)
+
+
+def with_one_batch_scale(scale: Scale, shape: torch.Size) -> Scale | torch.Tensor:
+    """The same for the tensor scale of a tensor of `shape`. The library refuses one that does not broadcast."""
+    if isinstance(scale, torch.Tensor) and len(shape) > 3 and 2 < scale.dim() <= len(shape):
+        leading = (1,) * (len(shape) - scale.dim()) + tuple(scale.shape[:-2])
+        if all(size in (1, wanted) for size, wanted in zip(leading, shape, strict=False)):
+            return with_one_batch_stride(scale.expand(*shape[:-2], -1, -1))
+    return scale

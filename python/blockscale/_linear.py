@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from ._checks import refuse_type, require_float_dtype, require_tensor, with_one_batch_stride
+from ._checks import refuse_type, require_float_dtype, require_tensor, with_one_batch_scale, with_one_batch_stride
 from ._native import FLOAT, native
 from ._prepared import PreparedWeight
 from ._quantized import QuantizedTensor
@@ -21,8 +21,13 @@ _linear = native.linear
 _mark_written = torch.autograd.graph.increment_version
 
 
+def _is_unusual(tensor: Tensor) -> bool:
+    """Whether the library must not be handed `tensor` as it is."""
+    return tensor.requires_grad or tensor.is_neg() or tensor.ndim > 3 or unpack_dual(tensor).tangent is not None
+
+
 def _readable(name: str, tensor: Tensor) -> Tensor:
-    """`tensor` in a form that the library can take. Only alpha and unusual tensors come here."""
+    """`tensor` in a form that the library can take. Only multipliers and unusual tensors come here."""
     require_tensor("linear", name, tensor)
     if unpack_dual(tensor).tangent is not None:
         raise ValueError(f"linear: {name} must not have a forward-mode tangent, because none is computed; detach it")
@@ -32,6 +37,12 @@ def _readable(name: str, tensor: Tensor) -> Tensor:
             "call under torch.no_grad() or detach it"
         )
     return with_one_batch_stride(tensor.resolve_neg())
+
+
+def _multiplier(name: str, value: float | Tensor) -> float | Tensor:
+    if not isinstance(value, (Tensor, Real)):
+        refuse_type("linear", name, "a number or a tensor", value)
+    return _readable(name, value) if isinstance(value, Tensor) else float(value)
 
 
 def _writable(out: Tensor) -> Tensor:
@@ -67,34 +78,47 @@ def _call(
     out_dtype: torch.dtype | None,
     algorithm: str | None,
     workspace: Tensor | None,
+    activations: str | None,
+    activation_scale: float | Tensor | None,
+    approximate: bool | None,
 ) -> tuple[Any, Tensor]:
     """Returns what the library's `function` does, and the output that it was given."""
     if isinstance(x, Tensor):
-        is_unusual = x.requires_grad or x.is_neg() or x.ndim > 3 or unpack_dual(x).tangent is not None
-        x_operand: tuple[Any, ...] = (FLOAT, _readable("x", x) if is_unusual else x)
+        x_operand: tuple[Any, ...] = (FLOAT, _readable("x", x) if _is_unusual(x) else x)
     elif isinstance(x, QuantizedTensor):
         x_operand = x._operand
     else:
         refuse_type("linear", "x", "a tensor or a QuantizedTensor", x)
     if not isinstance(w, (PreparedWeight, QuantizedTensor)):
         refuse_type("linear", "w", "a QuantizedTensor or a prepared weight", w)
-    if bias is not None and (
-        not isinstance(bias, Tensor) or bias.requires_grad or bias.is_neg() or unpack_dual(bias).tangent is not None
-    ):
+    if bias is not None and (not isinstance(bias, Tensor) or _is_unusual(bias)):
         bias = _readable("bias", bias)
     if alpha is not None and type(alpha) is not float:
-        if not isinstance(alpha, (Tensor, Real)):
-            refuse_type("linear", "alpha", "a number or a tensor", alpha)
-        alpha = _readable("alpha", alpha) if isinstance(alpha, Tensor) else float(alpha)
+        alpha = _multiplier("alpha", alpha)
+    if activation_scale is not None:
+        activation_scale = _multiplier("activation_scale", activation_scale)
+        if isinstance(x, Tensor):
+            activation_scale = with_one_batch_scale(activation_scale, x.shape)
 
     if out is None:
         out = _new_output(x, w, out_dtype)
-    elif not isinstance(out, Tensor) or out.requires_grad or out.is_neg() or out.ndim > 3:
+    elif not isinstance(out, Tensor) or _is_unusual(out):
         out = _writable(out)
     if out_dtype is not None and out_dtype != out.dtype:
         refuse_type("linear", "out", f"{out_dtype}, as out_dtype says", out.dtype)
     try:
-        return function(*x_operand, *w._operand, out, algorithm, bias, alpha, workspace), out
+        return function(
+            *x_operand,
+            *w._operand,
+            out,
+            algorithm,
+            bias,
+            alpha,
+            workspace,
+            activations,
+            activation_scale,
+            bool(approximate),
+        ), out
     except (RuntimeError, BufferError, ValueError):
         # Some tensors cannot even be handed over. Looking for those only now keeps every other call short.
         for name, value in (("x", x), ("bias", bias), ("alpha", alpha), ("out", out), ("workspace", workspace)):
@@ -108,11 +132,14 @@ def linear(
     w: Weight,
     bias: Tensor | None = None,
     *,
+    activations: str | None = None,
+    activation_scale: float | Tensor | None = None,
     alpha: float | Tensor | None = None,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     algorithm: str | None = None,
     workspace: Tensor | None = None,
+    approximate: bool = False,
 ) -> Tensor:
     """Returns `alpha * x @ w.mT + bias`.
 
@@ -120,16 +147,34 @@ def linear(
         x: `[..., K]`, in bf16, fp16 or fp32, or quantized.
         w: `[N, K]`, or `[L, N, K]` for a batch, with x then `[L, M, K]` or `[M, K]`.
         bias: `[N]`, or `[L, N]` for a batch.
+        activations: a format to quantize a float x to first, as `quantize` would.
+        activation_scale: the tensor scale for that. For NVFP4 the default is each row's own.
         alpha: a number, or one fp32 value on the device.
         out: where to write the result. Its dtype is then the result's.
         out_dtype: bf16, fp16 or fp32; by default that of x, or bf16 if x is quantized.
         algorithm: one of `algorithms(...)`, in place of the planner's choice.
         workspace: `workspace_bytes(...)` of scratch memory, in place of memory from torch's allocator.
+        approximate: lets the GPU round NVFP4 weights, and x, to FP8 where that is quicker.
     """
-    missing_bytes, result = _call(_linear, x, w, bias, alpha, out, out_dtype, algorithm, workspace)
+    missing_bytes, result = _call(
+        _linear, x, w, bias, alpha, out, out_dtype, algorithm, workspace, activations, activation_scale, approximate
+    )
     if missing_bytes:
         workspace = torch.empty(missing_bytes, dtype=torch.uint8, device=w.device)
-        _call(_linear, x, w, bias, alpha, result, out_dtype, algorithm, workspace)
+        _call(
+            _linear,
+            x,
+            w,
+            bias,
+            alpha,
+            result,
+            out_dtype,
+            algorithm,
+            workspace,
+            activations,
+            activation_scale,
+            approximate,
+        )
     if out is None:
         return result
     if result is not out and result.data_ptr() != out.data_ptr():
@@ -140,7 +185,8 @@ def linear(
 
 
 def _ask(function: Callable[..., Any], x: Activations, w: Weight, bias: Tensor | None, **keywords: Any) -> Any:
-    options = [keywords.pop(name, None) for name in ("alpha", "out", "out_dtype", "algorithm", "workspace")]
+    names = ("alpha", "out", "out_dtype", "algorithm", "workspace", "activations", "activation_scale", "approximate")
+    options = [keywords.pop(name, None) for name in names]
     if keywords:
         raise TypeError(f"linear() got an unexpected keyword argument '{next(iter(keywords))}'")
     with torch.no_grad():

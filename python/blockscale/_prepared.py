@@ -18,24 +18,30 @@ class PreparedWeight:
     The layout is private and changes between releases, so pickling and copying go through the standard one.
     """
 
-    __slots__ = ("_format", "_operand", "_shape", "_storage", "_tensor_scale")
+    __slots__ = ("_activations", "_format", "_operand", "_shape", "_storage", "_tensor_scale")
 
-    def __init__(self, q: QuantizedTensor) -> None:
+    def __init__(self, q: QuantizedTensor, activations: str | None = None) -> None:
         if not isinstance(q, QuantizedTensor):
             refuse_type("prepare", "q", "a QuantizedTensor", q)
-        self._format, self._shape = q.format, q.shape
+        self._format, self._shape, self._activations = q.format, q.shape, activations
         self._tensor_scale = _copy(q.tensor_scale)
         shape, format_id = tvm_ffi.Shape(tuple(q.shape)), native.parse_format(q.format)
-        self._storage = torch.empty(native.prepared_bytes(shape, format_id), dtype=torch.uint8, device=q.device)
-        native.prepare(*q._operand, self._storage)
+        size = native.prepared_bytes(shape, format_id, activations)
+        self._storage = torch.empty(size, dtype=torch.uint8, device=q.device)
+        native.prepare(*q._operand, self._storage, activations)
         # Nothing else can reach these tensors, so they are handed over once and not on every call.
         scale = self._tensor_scale
         handed_scale = tvm_ffi.from_dlpack(scale) if isinstance(scale, torch.Tensor) else scale
-        self._operand = (PREPARED, tvm_ffi.from_dlpack(self._storage), shape, format_id, handed_scale)
+        self._operand = (PREPARED, tvm_ffi.from_dlpack(self._storage), shape, format_id, handed_scale, activations)
 
     @property
     def format(self) -> str:
         return self._format
+
+    @property
+    def activations(self) -> str | None:
+        """The hint that this was prepared with."""
+        return self._activations
 
     @property
     def shape(self) -> torch.Size:
@@ -56,10 +62,10 @@ class PreparedWeight:
         return q
 
     def to(self, device: torch.device | str | int) -> PreparedWeight:
-        return PreparedWeight(self.unpack().to(device))
+        return PreparedWeight(self.unpack().to(device), self._activations)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return prepare, (self.unpack(),)
+        return _restore, (self.unpack(), self._activations)
 
     def __repr__(self) -> str:
         return f"PreparedWeight({self._format}, shape={list(self._shape)}, device={self.device})"
@@ -72,11 +78,15 @@ def _copy(scale: TensorScale) -> TensorScale:
 def prepare(q: QuantizedTensor, *, activations: str | None = None) -> PreparedWeight:
     """Repacks a weight `[N, K]` or `[L, N, K]`, losslessly, for the fastest `linear`.
 
-    `activations` names the format that x will have. It is only a hint, and today one layout serves them all.
+    `activations` names the format that x will have. It is only a hint: any call takes any prepared weight, but
+    repacks one whose layout does not suit its kernel.
     """
-    if activations is not None:
-        native.parse_format(activations)
-    return PreparedWeight(q)
+    return PreparedWeight(q, activations)
 
 
-torch.serialization.add_safe_globals([prepare])
+def _restore(q: QuantizedTensor, activations: str | None) -> PreparedWeight:
+    """Pickles name this function or `prepare`, so their places and arguments are a stored format."""
+    return PreparedWeight(q, activations)
+
+
+torch.serialization.add_safe_globals([prepare, _restore])

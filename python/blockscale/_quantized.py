@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ._checks import refuse_type, require_float_dtype, require_tensor, with_one_batch_stride
+from ._checks import refuse_type, require_float_dtype, require_tensor, with_one_batch_scale, with_one_batch_stride
 from ._formats import DTYPES
 from ._native import QUANTIZED, native
 
@@ -76,10 +76,7 @@ class QuantizedTensor:
         kind, data, scales, format_id, scale, layout_id = self._parts
         if data.dim() <= 3:
             return self._parts
-        if isinstance(scale, torch.Tensor) and 2 < scale.dim() <= data.dim():
-            leading = (1,) * (data.dim() - scale.dim()) + tuple(scale.shape[:-2])
-            if all(size in (1, wanted) for size, wanted in zip(leading, data.shape, strict=False)):
-                scale = with_one_batch_stride(scale.expand(*data.shape[:-2], -1, -1))
+        scale = with_one_batch_scale(scale, data.shape)
         return (kind, with_one_batch_stride(data), with_one_batch_stride(scales), format_id, scale, layout_id)
 
     @property

@@ -31,10 +31,12 @@ class Reader {
 
   std::string text(const char* name, bool is_optional = false) {
     const ffi::AnyView value = next();
-    if (is_optional && value == nullptr) return {};
-    const auto string = value.try_cast<std::string>();
-    if (!string) refuse<TypeError>(name, "be a string, got " + value.GetTypeKey());
-    return *string;
+    return is_optional && value == nullptr ? std::string() : to_text(name, value);
+  }
+
+  std::optional<Format> activation_format() {
+    const ffi::AnyView value = next();
+    return value == nullptr ? std::nullopt : std::optional(parse_format(to_text("activations", value)));
   }
 
   View view(const char* name) { return to_view(name, next()); }
@@ -44,9 +46,11 @@ class Reader {
     return value == nullptr ? std::nullopt : std::optional(to_view(name, value));
   }
 
-  Scale scale(const char* name) {
+  Scale scale(const char* name) { return optional_scale(name).value_or(1.0F); }
+
+  std::optional<Scale> optional_scale(const char* name) {
     const ffi::AnyView value = next();
-    if (value == nullptr) return 1.0F;
+    if (value == nullptr) return std::nullopt;
     if (const auto number = value.try_cast<double>()) return static_cast<float>(*number);
     return to_view(name, value);
   }
@@ -71,7 +75,7 @@ class Reader {
 
   Weight weight() {
     if (static_cast<Kind>(integer()) == Kind::kQuantized) return quantized_parts();
-    return PreparedWeight{view("w"), dims(), format(), scale("tensor_scale")};
+    return PreparedWeight{view("w"), dims(), format(), scale("tensor_scale"), activation_format()};
   }
 
   /// The framework's current stream. Every call reads its first tensor in a statement before it asks for this.
@@ -92,15 +96,21 @@ class Reader {
     throw Error(std::string(call_) + ": " + name + " must " + complaint);
   }
 
+  std::string to_text(const char* name, ffi::AnyView value) const {
+    const auto string = value.try_cast<std::string>();
+    if (!string) refuse<TypeError>(name, "be a string, got " + value.GetTypeKey());
+    return *string;
+  }
+
   DType to_dtype(const char* name, DLDataType dtype) const {
     if (dtype == DLDataType{kDLBfloat, 16, 1}) return DType::kBFloat16;
     if (dtype == DLDataType{kDLFloat, 16, 1}) return DType::kFloat16;
     if (dtype == DLDataType{kDLFloat, 32, 1}) return DType::kFloat32;
     if (dtype == DLDataType{kDLUInt, 8, 1}) return DType::kUInt8;
     const std::string_view argument = name;
-    const char* needed = argument == "workspace"                             ? "uint8"
-                         : argument == "alpha" || argument == "tensor_scale" ? "float32"
-                                                                             : "bfloat16, float16 or float32";
+    const char* needed = argument == "workspace"                               ? "uint8"
+                         : argument == "alpha" || argument.ends_with("_scale") ? "float32"
+                                                                               : "bfloat16, float16 or float32";
     refuse<TypeError>(name, std::string("be ") + needed + ", got " + std::string(ffi::DLDataTypeToString(dtype)));
   }
 
@@ -141,7 +151,13 @@ struct LinearCall {
         w(in.weight()),
         out(in.view("out")),
         algorithm(in.text("algorithm", true)),
-        options{in.optional_view("bias"), in.scale("alpha"), algorithm, in.optional_view("workspace")} {}
+        options{in.optional_view("bias"),
+                in.scale("alpha"),
+                algorithm,
+                in.optional_view("workspace"),
+                in.activation_format(),
+                in.optional_scale("activation_scale"),
+                in.integer() != 0} {}
 
   Activations x;
   Weight w;
@@ -196,12 +212,14 @@ ffi::Any dequantize(Reader& in) {
 
 ffi::Any prepared_bytes(Reader& in) {
   const Dims shape = in.dims();
-  return blockscale::prepared_bytes(shape, in.format());
+  const Format format = in.format();
+  return blockscale::prepared_bytes(shape, format, in.activation_format());
 }
 
 ffi::Any prepare(Reader& in) {
   const QuantizedTensor q = in.quantized();
-  blockscale::prepare(q, in.view("storage"), in.stream());
+  const View storage = in.view("storage");
+  blockscale::prepare(q, storage, in.stream(), in.activation_format());
   return nullptr;
 }
 

@@ -21,23 +21,45 @@ int shared_budget(const Algorithm& algorithm, const Gpu& gpu) {
 }
 
 std::string Algorithm::name() const {
-  const std::string tile = kernel == Kernel::kStream
-                               ? "stream_" + std::to_string(tokens)
-                               : "wgmma_" + std::to_string(tokens) + "x" + std::to_string(groups * kGroupRows);
+  const std::string tile = kernel == Kernel::kStream ? "stream_" + std::to_string(tokens)
+                                                     : (is_fp8() ? "wgmma8_" : "wgmma_") + std::to_string(tokens) +
+                                                           "x" + std::to_string(groups * kGroupRows);
   return tile + (ways > 1 ? "_ways" + std::to_string(ways) : "") + (split > 1 ? "_split" + std::to_string(split) : "") +
-         (half_sm ? "_half" : "") + (is_exact ? "_exact" : "");
+         (half_sm ? "_half" : "") + (is_exact ? "_exact" : "") + (is_pair ? "_pair" : "") +
+         (is_swapped ? "_swapped" : "");
 }
 
-WgmmaLaunch wgmma_launch(const Workload& work, const Algorithm& algorithm, const Gpu& gpu) {
-  const WgmmaShape shape{algorithm.tokens};
+Workload Workload::seen_by(const Algorithm& algorithm) const {
+  if (!algorithm.is_swapped) return *this;
+  Workload swapped = *this;
+  swapped.format = Format::kFp8_1x128;
+  swapped.prepared = std::nullopt;
+  swapped.has_fp8_boxes = true;
+  std::swap(swapped.m, swapped.n);
+  if (out_order != OutputOrder::kNeither) {
+    swapped.out_order = out_order == OutputOrder::kRows ? OutputOrder::kColumns : OutputOrder::kRows;
+  }
+  return swapped;
+}
+
+WgmmaLaunch wgmma_launch(const Workload& call, const Algorithm& algorithm, const Gpu& gpu) {
+  const Workload work = call.seen_by(algorithm);
+  const auto shape = WgmmaShape::of(algorithm);
+  const int pair = algorithm.is_pair ? 2 : 1;
   WgmmaLaunch launch{};
-  launch.col_tiles = static_cast<int>(ceil_div(work.n, algorithm.groups * kGroupRows));
+  launch.col_tiles = static_cast<int>(ceil_div(work.n, pair * algorithm.groups * kGroupRows));
   launch.token_tiles = static_cast<int>(ceil_div(work.m, algorithm.tokens));
-  launch.tiles = tile_count(work, algorithm);
-  launch.stores_boxes = work.has_plain_output && algorithm.split * algorithm.ways == 1;
-  launch.blocks = launch.stores_boxes && !algorithm.half_sm ? std::min<int64_t>(launch.tiles, gpu.sms)
-                                                            : launch.tiles * algorithm.split;
-  launch.w_stage_bytes = algorithm.groups * kGroupRows / kStripRows * work.layout().atom_bytes;
+  launch.tiles = work.batch * launch.token_tiles * launch.col_tiles;
+  launch.stores_boxes = algorithm.split * algorithm.ways == 1 &&
+                        (work.out_order == OutputOrder::kRows ||
+                         (work.out_order == OutputOrder::kColumns && shape.column_box_tokens() > 0));
+  const bool is_persistent = launch.stores_boxes && !algorithm.half_sm;
+  launch.blocks =
+      (is_persistent ? std::min<int64_t>(launch.tiles, gpu.clusters[pair]) : launch.tiles) * algorithm.cluster();
+  // Standard codes are swizzled by their address, so their stages stay aligned. The scales follow all the codes.
+  const bool is_standard = work.reads_standard(algorithm);
+  launch.atom_bytes = is_standard ? kStripRows * kAtomCols : work.layout(algorithm).atom_bytes;
+  launch.w_stage_bytes = algorithm.groups * kGroupRows / kStripRows * launch.atom_bytes + (is_standard ? 1024 : 0);
 
   // Deepen whichever ring runs less far ahead. Weights that are read once come from memory and not from L2, so they
   // need more of a lead. The x ring also lends each group a stage for its output, and must have one more than that.
@@ -45,9 +67,8 @@ WgmmaLaunch wgmma_launch(const Workload& work, const Algorithm& algorithm, const
   const int ways = algorithm.ways;
   const int w_lead = launch.token_tiles == 1 ? 3 : 1;
   const int ring_budget = shared_budget(algorithm, gpu) - kWgmmaHeaderBytes;
-  const auto ring_bytes = [&] {
-    return launch.x_stages * shape.x_stage_bytes() + launch.w_stages * launch.w_stage_bytes;
-  };
+  const int x_stage_bytes = shape.x_stage_bytes() + shape.record_bytes();
+  const auto ring_bytes = [&] { return launch.x_stages * x_stage_bytes + launch.w_stages * launch.w_stage_bytes; };
   const auto grow = [&](int& stages, int stage_bytes) {
     const bool fits = stages < kMaxStages && ring_bytes() + ways * stage_bytes <= ring_budget;
     stages += fits ? ways : 0;
@@ -57,10 +78,10 @@ WgmmaLaunch wgmma_launch(const Workload& work, const Algorithm& algorithm, const
   launch.w_stages = 2 * ways;
   for (bool grown = true; grown;) {
     const bool x_first = (launch.x_stages - 1) * shape.x_stage_cols() * w_lead <= (launch.w_stages - 1) * kAtomCols;
-    grown = (x_first && grow(launch.x_stages, shape.x_stage_bytes())) || grow(launch.w_stages, launch.w_stage_bytes) ||
-            grow(launch.x_stages, shape.x_stage_bytes());
+    grown = (x_first && grow(launch.x_stages, x_stage_bytes)) || grow(launch.w_stages, launch.w_stage_bytes) ||
+            grow(launch.x_stages, x_stage_bytes);
   }
-  const int64_t block_bytes = launch.tiles * work.layout().chunks * work.terms * launch.w_stage_bytes / launch.blocks;
+  const int64_t block_bytes = launch.tiles * pair * work.x_chunks(algorithm) * launch.w_stage_bytes / launch.blocks;
   launch.in_flight = stages_in_flight(block_bytes, launch.w_stage_bytes, launch.w_stages);
   launch.lead = ceil_div(kLeadBytes, launch.w_stage_bytes);
 
@@ -72,7 +93,7 @@ WgmmaLaunch wgmma_launch(const Workload& work, const Algorithm& algorithm, const
 }
 
 StreamLaunch stream_launch(const Workload& work, const Algorithm& algorithm, const Gpu& gpu) {
-  const PreparedLayout layout = work.layout();
+  const PreparedLayout layout = work.layout(algorithm);
   const StreamShape shape{algorithm.tokens, 8 / info(work.format).codes_per_byte, work.x_dtype == DType::kFloat16};
   const int tokens = static_cast<int>(work.m);
   StreamLaunch launch{};
@@ -99,9 +120,9 @@ StreamLaunch stream_launch(const Workload& work, const Algorithm& algorithm, con
                                                                                 : 2});
 
   const int atoms = std::min({shape.stage_atoms(), launch.chunks_per_block, layout.chunks});
-  launch.w_stage_bytes = work.is_prepared ? round_up(atoms * layout.atom_bytes, 128)
-                                          : shape.stage_atoms() * (layout.atom_bytes - layout.scale_bytes) +
-                                                kStripRows * shape.scale_pitch();
+  launch.w_stage_bytes =
+      work.prepared ? round_up(atoms * layout.atom_bytes, 128)
+                    : shape.stage_atoms() * (layout.atom_bytes - layout.scale_bytes) + kStripRows * shape.scale_pitch();
   launch.shared_bytes = shared_budget(algorithm, gpu);
   const int fixed_bytes = kStreamHeaderBytes + launch.strips_per_pass * sum_bytes + launch.x_stages * x_stage_bytes;
   launch.w_stages = std::min((launch.shared_bytes - fixed_bytes) / launch.w_stage_bytes, kMaxStages);

@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "core/prepared.h"
+#include "core/folded.h"
 
 namespace blockscale {
 
@@ -23,37 +23,75 @@ struct Gpu {
 /// The GPU that the cost model was fitted on.
 inline constexpr Gpu kH100Sxm{90, 132, 233472, {0, 132, 66, 39, 30, 22, 17, 15, 15}};
 
+enum class Kernel : uint8_t { kStream, kWgmma, kWgmma8 };
+
+/// Rows of x are called tokens, to tell them from the rows of w, which are the columns of the output.
+struct Algorithm {
+  Kernel kernel = Kernel::kStream;
+  int tokens = 0;           ///< in a tile
+  int groups = 0;           ///< for wgmma, the rows of w in a tile, in groups of 64
+  int ways = 1;             ///< warpgroups that share each group of rows, and take its chunks in turn
+  int split = 1;            ///< blocks of a cluster that share a tile along K
+  bool half_sm = false;     ///< leaves room for a second block on the SM, of this call or of the next
+  bool is_exact = false;    ///< adds up each 32 columns in fp32, for a K too long for the tensor cores' own sums
+  bool is_pair = false;     ///< two blocks take the same tokens, and each loads half of them for both
+  bool is_swapped = false;  ///< w takes the place of the tokens, where a scale that 128 rows share costs least
+
+  bool is_fp8() const { return kernel == Kernel::kWgmma8; }
+  int cluster() const { return is_pair ? 2 : split; }
+  std::string name() const;
+};
+
+/// Which axis of a 16-bit output is contiguous and aligned, so that TMA can store it.
+enum class OutputOrder : uint8_t { kNeither, kRows, kColumns };
+
+/// How the FP8 tensor cores would get x.
+enum class Fp8Source : uint8_t {
+  kNone,
+  kInPlace,  ///< blockwise FP8
+  kCopied,   ///< blockwise FP8, which is first quantized or copied
+  kFolded,
+};
+
 /// All that planning knows of a call.
 struct Workload {
   Format format = Format::kNvfp4;
-  DType x_dtype = DType::kBFloat16;  ///< as the kernel reads it
+  DType x_dtype = DType::kBFloat16;  ///< as the 16-bit kernels read it
   DType out_dtype = DType::kBFloat16;
-  bool has_plain_output = true;  ///< whether the output is 16-bit with aligned rows, and x has no tensor scale
-  bool is_prepared = true;
-  bool can_stream = true;  ///< whether the streaming kernel can read both operands
-  int terms = 1;           ///< how many bf16 values each value of x was split into
+  OutputOrder out_order = OutputOrder::kRows;
+  bool has_token_scales = false;  ///< whether the tensor scale of x varies by row
+  std::optional<Order> prepared = Order::k16Bit;
+  bool can_stream = true;      ///< whether the streaming kernel can read w, and x in one term
+  bool has_fp8_boxes = false;  ///< whether w is standard blockwise FP8 that the FP8 kernel can read
+  bool stages_x = false;       ///< whether the 16-bit kernels need x converted
+  int terms = 1;               ///< how many bf16 values each value of x is then split into
+  Fp8Source fp8_x = Fp8Source::kNone;
   int64_t batch = 1;
   int64_t m = 0;
   int64_t n = 0;
   int64_t k = 0;
 
-  PreparedLayout layout() const { return PreparedLayout::of(format, n, k); }
+  /// In which an algorithm reads w.
+  PreparedLayout layout(const Algorithm& algorithm) const {
+    return PreparedLayout::of(format, n, k,
+                              algorithm.is_fp8() && suits_fp8_cores(format) ? Order::k8Bit : Order::k16Bit);
+  }
+  bool reads_prepared(const Algorithm& algorithm) const { return prepared == layout(algorithm).order; }
+  bool reads_standard(const Algorithm& algorithm) const {
+    return !prepared && (algorithm.is_fp8() ? has_fp8_boxes : algorithm.kernel == Kernel::kStream);
+  }
+  bool converts_x(const Algorithm& algorithm) const {
+    return algorithm.is_fp8() ? fp8_x != Fp8Source::kInPlace : stages_x;
+  }
+  bool packs_w(const Algorithm& algorithm) const { return !reads_prepared(algorithm) && !reads_standard(algorithm); }
+
+  /// Chunks of x that a wgmma kernel goes through.
+  int x_chunks(const Algorithm& algorithm) const { return layout(algorithm).chunks * (algorithm.is_fp8() ? 1 : terms); }
+
+  /// As the kernel of an algorithm sees it.
+  Workload seen_by(const Algorithm& algorithm) const;
+
   bool operator==(const Workload&) const = default;
-};
-
-enum class Kernel : uint8_t { kStream, kWgmma };
-
-/// Rows of x are called tokens, to tell them from the rows of w, which are the columns of the output.
-struct Algorithm {
-  Kernel kernel = Kernel::kStream;
-  int tokens = 0;         ///< in a tile
-  int groups = 0;         ///< for wgmma, the rows of w in a tile, in groups of 64
-  int ways = 1;           ///< warpgroups that share each group of rows, and take its chunks in turn
-  int split = 1;          ///< blocks of a cluster that share a tile along K
-  bool half_sm = false;   ///< leaves room for a second block on the SM, of this call or of the next
-  bool is_exact = false;  ///< adds up each 32 columns in fp32, for a K too long for the tensor cores' own sums
-
-  std::string name() const;
 };
 
 constexpr int kGroupThreads = 128;
@@ -63,22 +101,36 @@ constexpr int kMaxGroups = 4;
 inline constexpr std::array kStreamTokens = {8, 16};
 inline constexpr std::array kWgmmaTokens = {16, 32, 48, 64, 96, 128, 160, 176, 192, 224, 256};
 
-/// What follows from the tokens in a wgmma tile. A thread holds `tokens / 2` sums.
+inline constexpr std::array kWgmma8Tokens = {16, 32, 48, 64, 96, 128, 160, 192, 224, 256};
+
+/// What follows from the tokens in a wgmma tile. A thread holds `tokens / 2` sums. With FP8 it also holds those of the
+/// current chunk, for one part of the tokens.
 struct WgmmaShape {
   int tokens;
+  bool is_fp8 = false;
 
-  /// Sums, two sets of fragments and addresses must fit 112 registers with four groups, and 160 with three.
-  constexpr int max_groups() const { return tokens <= 128 ? 4 : tokens <= 192 ? 3 : 2; }
+  static constexpr WgmmaShape of(const Algorithm& algorithm) {
+    return {algorithm.tokens, algorithm.kernel == Kernel::kWgmma8};
+  }
+
+  /// Sums, fragments and addresses must fit 112 registers with four groups, and 160 with three.
+  constexpr int max_groups() const {
+    return tokens <= (is_fp8 ? 64 : 128) ? 4 : tokens <= (is_fp8 ? 128 : 192) ? 3 : 2;
+  }
+  constexpr int parts() const { return is_fp8 && (tokens == 64 || tokens >= 128) ? 2 : 1; }
   /// Light tiles need no registers from a loading warpgroup, and can share an SM with a second block.
   constexpr bool is_light() const { return tokens <= 64; }
   /// Two blocks leave a thread 56 registers with four warpgroups each, and 96 with two.
-  constexpr int max_groups_in_half_sm() const { return tokens == 16 ? 4 : is_light() ? 2 : 0; }
-  /// Whether two groups with fp32 scales issue their MMAs in turn. Narrow tiles would then wait for their decoding.
+  constexpr int max_groups_in_half_sm() const { return tokens == 16 && !is_fp8 ? 4 : is_light() ? 2 : 0; }
+  /// Whether two groups that rescale their sums issue their MMAs in turn. Narrow tiles would then wait for decoding.
   constexpr bool takes_turns() const { return tokens >= 160; }
   constexpr int loader_threads() const { return is_light() ? 64 : kGroupThreads; }
-  /// Columns of x in a stage: one or two slabs of 64, which is the width of the 128-byte swizzle.
-  constexpr int x_stage_cols() const { return is_light() ? 128 : 64; }
-  constexpr int x_stage_bytes() const { return tokens * x_stage_cols() * 2; }
+  /// Columns of x in a stage: one or two slabs of 128 bytes, which is the width of the swizzle.
+  constexpr int x_stage_cols() const { return is_light() || is_fp8 ? 128 : 64; }
+  constexpr int x_stage_bytes() const { return tokens * x_stage_cols() * (is_fp8 ? 1 : 2); }
+  constexpr int record_bytes() const { return is_fp8 ? ScaleRecord::bytes(tokens) : 0; }
+  /// The tokens in each box of an output whose columns are contiguous; zero if the tile cannot store such boxes.
+  constexpr int column_box_tokens() const { return is_light() || tokens % 32 != 0 ? 0 : tokens % 64 == 0 ? 64 : 32; }
 };
 
 /// The shared memory that a block may take. The system keeps 1 KB for each.
@@ -86,14 +138,10 @@ int shared_budget(const Algorithm& algorithm, const Gpu& gpu);
 
 constexpr int kMaxStages = 16;
 
-inline int64_t tile_count(const Workload& work, const Algorithm& algorithm) {
-  return work.batch * ceil_div(work.m, algorithm.tokens) * ceil_div(work.n, algorithm.groups * kGroupRows);
-}
-
 constexpr int kWgmmaHeaderBytes = 3072;
 
 struct WgmmaLaunch {
-  int col_tiles;
+  int col_tiles;  ///< here a tile is what a cluster takes
   int token_tiles;
   int64_t tiles;
   int64_t blocks;
@@ -101,8 +149,9 @@ struct WgmmaLaunch {
   int x_stages;
   int w_stages;
   int w_stage_bytes;
-  int in_flight;  ///< stages of w
-  int lead;       ///< the next kernel is let in when this many stages of w are left to request
+  int atom_bytes;  ///< from one warp's codes to the next
+  int in_flight;   ///< stages of w
+  int lead;        ///< the next kernel is let in when this many stages of w are left to request
   int shared_bytes;
 };
 WgmmaLaunch wgmma_launch(const Workload& work, const Algorithm& algorithm, const Gpu& gpu);

@@ -59,9 +59,7 @@ void quantize_from(const Floats& input, std::initializer_list<View> views, const
                    Stream stream) {
   QuantizedMatrix output;
   for (const View& view : views) output = to_output({"quantize", "q"}, q, view, view.sizes);
-  if (const float scale = output.tensor_scale.value; scale == 0 || !std::isfinite(scale)) {
-    Argument{"quantize", "tensor_scale"}.refuse("be finite and not zero in fp32", std::to_string(scale));
-  }
+  require_divisor({"quantize", "tensor_scale"}, output.tensor_scale);
   rounding = resolve(rounding, q.format);
   const Device device = q.data.device;
   if (!output.shape.empty()) backend_for("quantize", device).quantize(input, output, rounding, {device, stream});
@@ -121,22 +119,24 @@ QuantizedTensor with_scale_layout(const QuantizedTensor& q, ScaleLayout layout, 
   return result;
 }
 
-int64_t prepared_bytes(const Dims& shape, Format format) {
+int64_t prepared_bytes(const Dims& shape, Format format, std::optional<Format> activations) {
   const Shape matrix = shape_of({"prepare", "q"}, shape);
-  return PreparedLayout::of(format, matrix.rows, matrix.cols).bytes(matrix.batch);
+  return PreparedLayout::of(format, matrix.rows, matrix.cols, order_for(format, activations)).bytes(matrix.batch);
 }
 
-PreparedWeight prepare(const QuantizedTensor& q, const View& storage, Stream stream) {
+PreparedWeight prepare(const QuantizedTensor& q, const View& storage, Stream stream,
+                       std::optional<Format> activations) {
   const Argument source{"prepare", "q"};
   const Argument target{"prepare", "storage"};
   const QuantizedMatrix input = to_matrix(source, q);
-  PreparedWeight w{storage, logical_shape(source, q), q.format, q.tensor_scale};
+  PreparedWeight w{storage, logical_shape(source, q), q.format, q.tensor_scale, activations};
   if (w.shape.rank() != 2 && w.shape.rank() != 3) source.refuse("be [N, K] or [L, N, K]", to_string(w.shape));
-  void* bytes = to_buffer(target, storage, prepared_bytes(w.shape, q.format), q.data.device);
+  void* bytes = to_buffer(target, storage, prepared_bytes(w.shape, q.format, activations), q.data.device);
   require_apart(target, storage, q.data, "q.data");
   require_apart(target, storage, q.scales, "q.scales");
   if (!input.shape.empty()) {
-    const auto output = PreparedMatrix::at(bytes, q.format, input.shape, input.tensor_scale);
+    const auto output =
+        PreparedMatrix::at(bytes, q.format, input.shape, order_for(q.format, activations), input.tensor_scale);
     backend_for(source.call, storage.device).prepare(input, output, {storage.device, stream});
   }
   return w;

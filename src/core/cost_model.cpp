@@ -18,7 +18,12 @@ double overlapped(std::initializer_list<double> times) {
 class Estimator {
  public:
   Estimator(const CostModel& model, const Workload& work, const Algorithm& algorithm, const Gpu& gpu)
-      : model_(model), work_(work), algorithm_(algorithm), gpu_(gpu), layout_(work.layout()) {}
+      : model_(model),
+        costs_(algorithm.is_fp8() ? model.bits8 : model.bits16),
+        work_(work),
+        algorithm_(algorithm),
+        gpu_(gpu),
+        layout_(work.layout(algorithm)) {}
 
   double stream() const {
     const StreamLaunch launch = stream_launch(work_, algorithm_, gpu_);
@@ -27,14 +32,14 @@ class Estimator {
     const double rounds = launch.chunks_per_block / static_cast<double>(kStreamWarps);
     const double atom = (is_fp4() ? model_.stream_atom_fp4 : model_.stream_atom_fp8) +
                         (algorithm_.tokens > 8 ? model_.stream_atom_second_tile : 0) +
-                        (work_.is_prepared ? 0 : model_.stream_atom_unprepared);
+                        (work_.prepared ? 0 : model_.stream_atom_unprepared);
     const double block = strips * rounds * atom * (is_fp16() ? kFp16Work : 1) +
                          launch.passes * (model_.stream_pass + rounds * m * model_.stream_round_per_token) +
                          (algorithm_.split > 1 ? model_.stream_exchange : 0);
     const auto waves =
         static_cast<double>(ceil_div(work_.batch * launch.clusters_per_matrix, gpu_.clusters[algorithm_.split]));
     const double idle_memory = model_.stream_idle_memory + m * model_.stream_idle_memory_per_token;
-    const double late_start = !work_.is_prepared   ? model_.stream_start_unprepared
+    const double late_start = !work_.prepared      ? model_.stream_start_unprepared
                               : algorithm_.half_sm ? 0
                                                    : model_.stream_start_in_whole_sm;
     // Where a kernel leaves some SMs idle, the next one puts two blocks on each of those.
@@ -51,44 +56,53 @@ class Estimator {
     const bool half_sm = algorithm_.half_sm;
     const int split = algorithm_.split;
     const double tokens = algorithm_.tokens;
+    const auto shape = WgmmaShape::of(algorithm_);
     const WgmmaLaunch launch = wgmma_launch(work_, algorithm_, gpu_);
-    const int64_t tiles = launch.tiles;
-    const int64_t turns = ceil_div(tiles, gpu_.clusters[split]);  // tiles that the busiest SM has a share of
+    // Tiles that the busiest SM has a share of.
+    const int64_t turns = ceil_div(launch.tiles, gpu_.clusters[algorithm_.cluster()]);
     const double together = half_sm && turns > 1 ? 2 : 1;
-    const double chunks = ceil_div(layout_.chunks * work_.terms, split);
+    const double chunks = ceil_div(work_.x_chunks(algorithm_), split);
     const double atoms = algorithm_.groups * round_up(static_cast<int>(chunks), algorithm_.ways);
 
     const auto load = static_cast<double>(turns);
     // Clusters of these sizes do not tile a GPC, so those of consecutive kernels land on the SMs unevenly.
     const bool is_uneven = half_sm && (split & (split - 1)) != 0;
-    const double crowding = is_uneven ? 1 + model_.crowding_per_group * algorithm_.groups * algorithm_.ways : 1;
-    const double x_lead = (launch.x_stages - 1.0) * WgmmaShape{algorithm_.tokens}.x_stage_cols() / kAtomCols;
-    const double w_latency = launch.token_tiles == 1 ? model_.memory_latency : model_.l2_latency;
+    const double crowding = is_uneven ? 1 + costs_.crowding_per_group * algorithm_.groups * algorithm_.ways : 1;
+    const double x_lead = (launch.x_stages - 1.0) * shape.x_stage_cols() / kAtomCols;
+    const double x_latency = costs_.l2_latency + (algorithm_.is_pair ? model_.fp8_pair_latency : 0);
+    const double w_latency = launch.token_tiles == 1 ? costs_.memory_latency : costs_.l2_latency;
 
-    const double megabytes = chunks * (tokens * kAtomCols * 2 + algorithm_.groups * 4 * layout_.atom_bytes) / kMegabyte;
+    const double x_bytes = tokens * kAtomCols * (!shape.is_fp8 ? 2 : algorithm_.is_pair ? model_.fp8_pair_share : 1);
+    const double megabytes = chunks * (x_bytes + algorithm_.groups * 4 * launch.atom_bytes) / kMegabyte;
     const double loops =
-        crowding * overlapped({load / together * chunks * w_latency / (launch.w_stages - 1),
-                               load / together * chunks * model_.l2_latency / x_lead,
-                               load * atoms * wgmma_atom(algorithm_.groups * algorithm_.ways * together),
-
-                               static_cast<double>(tiles * split) * megabytes * model_.l2_per_mb});
+        crowding *
+        overlapped({load / together * chunks * w_latency / (launch.w_stages - 1),
+                    load / together * chunks * x_latency / x_lead,
+                    load * atoms * wgmma_atom(algorithm_.groups * algorithm_.ways * together),
+                    static_cast<double>(launch.tiles * algorithm_.cluster()) * megabytes * costs_.l2_per_mb});
 
     const double outputs = tokens * algorithm_.groups;
-    const int peers = split * algorithm_.ways;
-    const double exchange = outputs * algorithm_.ways * model_.exchange_per_token_and_group;
-    const double ending = peers > 1 || !work_.has_plain_output ? exchange * std::ceil(load / together)
-                                                               : outputs * model_.store_per_token_and_group;
+    const double exchange = outputs * algorithm_.ways * costs_.exchange_per_token_and_group;
+    const double ending =
+        launch.stores_boxes ? outputs * costs_.store_per_token_and_group : exchange * std::ceil(load / together);
     const double start =
-        (half_sm ? model_.start_in_half_sm : model_.start_in_whole_sm) + (together - 1) * model_.start_of_second_block;
-    const double between_tiles = load / together * (model_.tile + outputs * model_.tile_per_token_and_group);
-    const double idle_memory = half_sm ? model_.idle_memory_in_half_sm : model_.idle_memory_in_whole_sm;
-    const double repack = work_.is_prepared ? 0 : model_.start_in_whole_sm + 2 * memory();
-    return repack + overlapped({start + loops + between_tiles + ending, memory() + idle_memory});
+        (half_sm ? costs_.start_in_half_sm : costs_.start_in_whole_sm) + (together - 1) * costs_.start_of_second_block;
+    const double between_tiles = load / together * (costs_.tile + outputs * costs_.tile_per_token_and_group);
+    const double idle_memory = half_sm ? costs_.idle_memory_in_half_sm : costs_.idle_memory_in_whole_sm;
+    return overlapped({start + loops + between_tiles + ending, memory() + idle_memory});
+  }
+
+  /// The passes over the operands that come before the kernel. Each reads about a byte for each value of x.
+  double conversions() const {
+    const double x_bytes =
+        static_cast<double>(work_.batch * work_.m * work_.k) * (algorithm_.is_fp8() ? 2 : 1 + 2 * work_.terms);
+    return (work_.converts_x(algorithm_) ? model_.pass + x_bytes / kMegabyte * model_.memory_per_mb : 0) +
+           (work_.packs_w(algorithm_) ? model_.pass + 2 * memory() : 0);
   }
 
  private:
   bool is_fp4() const { return info(work_.format).codes_per_byte == 2; }
-  bool is_fp16() const { return work_.x_dtype == DType::kFloat16; }
+  bool is_fp16() const { return work_.x_dtype == DType::kFloat16 && !algorithm_.is_fp8(); }
 
   double memory() const { return static_cast<double>(layout_.bytes(work_.batch)) / kMegabyte * model_.memory_per_mb; }
 
@@ -96,17 +110,28 @@ class Estimator {
   double wgmma_atom(double groups) const {
     const double tokens = algorithm_.tokens;
     const double decoding = is_fp4() && is_fp16() ? kFp16Work : 1;
-    double mma = tokens * model_.mma_per_token;
-    double latency = decoding * (is_fp4() ? model_.latency_fp4 : model_.latency_fp8);
-    if (info(work_.format).is_blockwise()) {
-      const bool in_turns = WgmmaShape{algorithm_.tokens}.takes_turns() && algorithm_.groups == 2;
-      mma += tokens * (in_turns ? model_.rescale_per_token_in_turns : model_.rescale_per_token);
-      latency += tokens * model_.rescale_latency_per_token;
+    double mma = tokens * costs_.mma_per_token;
+    double issue = decoding * (is_fp4() ? costs_.issue_fp4 : costs_.issue_fp8);
+    double latency = decoding * (is_fp4() ? costs_.latency_fp4 : costs_.latency_fp8);
+    if (algorithm_.is_fp8()) {
+      const double weights = work_.format == Format::kMxfp8   ? model_.fp8_folding_weights
+                             : work_.format == Format::kNvfp4 ? model_.fp8_rounding_weights
+                                                              : 0;
+      issue += weights;
+      latency += weights + tokens * model_.fp8_latency_per_token;
     }
-    return overlapped({mma, decoding * (is_fp4() ? model_.issue_fp4 : model_.issue_fp8), latency / groups});
+    // The FP8 kernel rescales every sum, but that is dear only where each token has its own scale.
+    if (algorithm_.is_fp8() ? work_.fp8_x != Fp8Source::kFolded && !algorithm_.is_swapped
+                            : info(work_.format).is_blockwise()) {
+      const bool in_turns = !algorithm_.is_fp8() && WgmmaShape::of(algorithm_).takes_turns() && algorithm_.groups == 2;
+      mma += tokens * (in_turns ? model_.rescale_per_token_in_turns : costs_.rescale_per_token);
+      latency += tokens * costs_.rescale_latency_per_token;
+    }
+    return overlapped({mma, issue, latency / groups});
   }
 
   const CostModel& model_;
+  const WgmmaCosts& costs_;
   const Workload& work_;
   const Algorithm& algorithm_;
   const Gpu& gpu_;
@@ -117,7 +142,7 @@ class Estimator {
 
 double CostModel::estimate(const Workload& work, const Algorithm& algorithm, const Gpu& gpu) const {
   const Estimator estimator(*this, work, algorithm, gpu);
-  return algorithm.kernel == Kernel::kStream ? estimator.stream() : estimator.wgmma();
+  return estimator.conversions() + (algorithm.kernel == Kernel::kStream ? estimator.stream() : estimator.wgmma());
 }
 
 }  // namespace blockscale

@@ -33,6 +33,7 @@ void for_each_input(const Activations& x, const Weight& w, const LinearOptions& 
   std::visit([&](const auto& weight) { visit_scale(weight.tensor_scale, "w.tensor_scale"); }, w);
   if (options.bias) function(*options.bias, "bias");
   visit_scale(options.alpha, "alpha");
+  if (options.activation_scale) visit_scale(*options.activation_scale, "activation_scale");
 }
 
 /// A batch that shares one weight is one tall matrix, if a single stride walks all the rows of each operand.
@@ -42,7 +43,7 @@ void merge_batch_into_rows(Problem& problem) {
   if (shape.batch == 1 || shape.batch * shape.rows > kMaxExtent) return;
 
   Problem merged = problem;
-  bool possible = true;
+  bool possible = problem.activations != Format::kFp8_128x128;
   const auto merge = [&](int64_t& batch_stride, int64_t& row_stride) {
     if (shape.rows == 1) row_stride = batch_stride;
     possible = possible && batch_stride == row_stride * shape.rows;
@@ -75,6 +76,27 @@ Matrix to_bias(const View& bias, const Dims& w_shape, Device device) {
                     to_string(bias.sizes));
   }
   return {rows.data, rows.dtype, {rows.shape.rows, 1, n}, {rows.strides.row, 0, rows.strides.col}};
+}
+
+/// Adds how x is quantized on its way in.
+void add_activations(Problem& problem, const Dims& x_shape, const LinearOptions& options) {
+  const Argument scale{kCall, "activation_scale"};
+  const auto* q = std::get_if<QuantizedMatrix>(&problem.x);
+  if (q != nullptr && options.activations && *options.activations != q->format) {
+    Argument{kCall, "activations"}.refuse("be " + std::string(info(q->format).name) + ", the format that x already has",
+                                          std::string(info(*options.activations).name));
+  }
+  if (q != nullptr || !options.activations) {
+    if (options.activation_scale)
+      scale.refuse("come with `activations` and a float x", q != nullptr ? "a quantized x" : "no `activations`");
+    return;
+  }
+  storage_for(kX, x_shape, *options.activations, ScaleLayout::kLinear);
+  problem.activations = options.activations;
+  problem.derives_row_scale = options.activations == Format::kNvfp4 && !options.activation_scale;
+  if (options.activation_scale)
+    problem.output.row_scale = to_factor(scale, *options.activation_scale, x_shape, problem.device);
+  require_divisor(scale, problem.output.row_scale);
 }
 
 Problem validate(const Activations& x, const Weight& w, const View& out, const LinearOptions& options) {
@@ -110,6 +132,9 @@ Problem validate(const Activations& x, const Weight& w, const View& out, const L
     kX.refuse("have a last axis of " + std::to_string(w_shape[-1]) + ", the K of w " + to_string(w_shape),
               "shape " + to_string(x_shape));
   }
+
+  add_activations(problem, x_shape, options);
+  problem.approximate = options.approximate;
 
   Dims out_shape = x_shape;
   out_shape[-1] = w_shape[-2];

@@ -69,6 +69,10 @@ struct Matrix {
 
   BLOCKSCALE_HD bool has_aligned_rows(int bytes) const { return strides.has_aligned_rows(data, size_of(dtype), bytes); }
 
+  Matrix transposed() const {
+    return {data, dtype, {shape.batch, shape.cols, shape.rows}, {strides.batch, strides.col, strides.row}};
+  }
+
   Matrix slice(Range batches, Range rows, Range cols) const {
     void* first = data != nullptr ? address(batches.first, rows.first, cols.first) : nullptr;
     return {first, dtype, {batches.count, rows.count, cols.count}, strides};
@@ -85,6 +89,13 @@ struct Factor {
   BLOCKSCALE_HD float at(int64_t b, int64_t r) const {
     return data != nullptr ? data[b * batch_stride + r * row_stride] : value;
   }
+
+  /// One of the contiguous values at `data` for each row.
+  static Factor for_each_row(const float* data, Shape shape) {
+    return {1, data, shape.batch > 1 ? shape.rows : 0, shape.rows > 1 ? 1 : 0};
+  }
+
+  BLOCKSCALE_HD bool varies_by_row() const { return row_stride != 0; }
 
   BLOCKSCALE_HD Factor from(int64_t b, int64_t r) const {
     return {value, data != nullptr ? data + b * batch_stride + r * row_stride : nullptr, batch_stride, row_stride};
@@ -105,6 +116,18 @@ struct QuantizedMatrix {
   void* scales = nullptr;
   Strides scale_strides;  ///< when swizzled, those of the padded matrix as if it were row-major
   Factor tensor_scale;
+
+  /// A matrix in `scratch_bytes` of `storage`, with aligned rows and column-major scales.
+  static QuantizedMatrix scratch(void* storage, Format format, Shape shape, Factor tensor_scale) {
+    const auto [codes, scales] = scratch_strides(format, shape);
+    auto* bytes = static_cast<uint8_t*>(storage);
+    return {format, ScaleLayout::kLinear, shape, bytes, codes, bytes + shape.batch * codes.batch, scales, tensor_scale};
+  }
+
+  static int64_t scratch_bytes(Format format, Shape shape) {
+    const auto [codes, scales] = scratch_strides(format, shape);
+    return shape.batch * (codes.batch + scales.batch * info(format).scale_bytes);
+  }
 
   BLOCKSCALE_HD int64_t scale_row_offset(int64_t b, int64_t block_row) const {
     if (layout == ScaleLayout::kLinear) return scale_strides.offset(b, block_row, 0);
@@ -146,6 +169,14 @@ struct QuantizedMatrix {
                   scale_row_offset(batches.first, block_row_of(rows.first)) * info(format).scale_bytes;
     part.tensor_scale = tensor_scale.from(batches.first, rows.first);
     return part;
+  }
+
+ private:
+  static std::pair<Strides, Strides> scratch_strides(Format format, Shape shape) {
+    const FormatInfo f = info(format);
+    const int64_t pitch = round_up(shape.cols / f.codes_per_byte, 128);
+    const int64_t block_rows = ceil_div(shape.rows, f.block_rows);
+    return {{shape.rows * pitch, pitch, 1}, {block_rows * ceil_div(shape.cols, f.block_cols), 1, block_rows}};
   }
 };
 

@@ -19,35 +19,55 @@ void add_stream(const Workload& work, const Gpu& gpu, std::vector<Algorithm>& fo
     for (int split = 1; split <= 2 && gpu.clusters[split] > 0; ++split) {
       const Algorithm algorithm{.tokens = tokens, .split = split, .half_sm = half_sm};
       const StreamLaunch launch = stream_launch(work, algorithm, gpu);
-      const bool all_have_work = (split - 1) * launch.chunks_per_block < work.layout().chunks;
+      const bool all_have_work = (split - 1) * launch.chunks_per_block < work.layout(algorithm).chunks;
       if (split == 1 || (all_have_work && launch.passes == 1 && launch.w_stages >= 2)) found.push_back(algorithm);
     }
   }
 }
 
-void add_wgmma(const Workload& work, const Gpu& gpu, int tokens, std::vector<Algorithm>& found) {
-  const WgmmaShape shape{tokens};
-  const int chunks = work.layout().chunks * work.terms;
-  // Only the last term of x is large enough to count.
-  const int64_t needed_split =
-      work.k <= longest_sum(work.out_dtype) ? 1 : ceil_div(chunks, longest_sum(work.out_dtype) / kAtomCols);
-  const bool is_exact = needed_split > kMaxSplit || gpu.clusters[needed_split] == 0;
-  const int least_split = is_exact ? 1 : static_cast<int>(needed_split);
+/// Adds the variants of `tile`, which gives the kernel, the tokens and the operands' roles.
+void add_tile(const Workload& work, const Gpu& gpu, Algorithm tile, std::vector<Algorithm>& found) {
+  const auto shape = WgmmaShape::of(tile);
+  const int chunks = work.x_chunks(tile);
+  // Only the last term of x is large enough to count. The FP8 kernel moves its sums to fp32 after every chunk.
+  const int64_t needed_split = tile.is_fp8() || work.k <= longest_sum(work.out_dtype)
+                                   ? 1
+                                   : ceil_div(chunks, longest_sum(work.out_dtype) / kAtomCols);
+  tile.is_exact = needed_split > kMaxSplit || gpu.clusters[needed_split] == 0;
+  const int least_split = tile.is_exact ? 1 : static_cast<int>(needed_split);
+  const auto consider = [&](const Algorithm& algorithm) {
+    if (gpu.clusters[algorithm.cluster()] == 0) return;
+    const WgmmaLaunch launch = wgmma_launch(work, algorithm, gpu);
+    // Sharing a tile pays only while there are idle SMs.
+    const bool shares_tile = algorithm.split > least_split || algorithm.ways > 1;
+    if (shares_tile && launch.tiles > gpu.clusters[algorithm.split] * (algorithm.half_sm ? 2 : 1)) return;
+    if ((algorithm.is_pair || algorithm.is_swapped) && !launch.stores_boxes) return;
+    if (launch.shared_bytes <= shared_budget(algorithm, gpu)) found.push_back(algorithm);
+  };
   for (const bool half_sm : {false, true}) {
+    tile.half_sm = half_sm;
     const int most_groups = half_sm ? shape.max_groups_in_half_sm() : shape.max_groups();
-    for (int groups = 1; groups <= most_groups; ++groups) {
-      const int64_t tiles = tile_count(work, {.tokens = tokens, .groups = groups});
-      for (int ways = 1; ways * groups <= most_groups && (ways == 1 || shape.is_light()); ways *= 2) {
-        for (int split = least_split; split <= kMaxSplit && split * ways <= chunks; ++split) {
-          if (gpu.clusters[split] == 0) continue;
-          // Sharing a tile pays only while there are idle SMs.
-          if ((split > least_split || ways > 1) && tiles > gpu.clusters[split] * (half_sm ? 2 : 1)) continue;
-          const Algorithm algorithm{Kernel::kWgmma, tokens, groups, ways, split, half_sm, is_exact};
-          if (wgmma_launch(work, algorithm, gpu).shared_bytes <= shared_budget(algorithm, gpu))
-            found.push_back(algorithm);
+    for (tile.groups = 1; tile.groups <= most_groups; ++tile.groups) {
+      for (tile.ways = 1; tile.ways * tile.groups <= most_groups && (tile.ways == 1 || shape.is_light());
+           tile.ways *= 2) {
+        for (tile.split = least_split; tile.split <= kMaxSplit && tile.split * tile.ways <= chunks; ++tile.split) {
+          consider(tile);
+          Algorithm pair = tile;
+          pair.is_pair = true;
+          if (tile.is_fp8() && !shape.is_light()) consider(pair);
         }
       }
     }
+  }
+}
+
+/// Adds the tiles up to the first that holds all the tokens.
+void add_wgmma(const Workload& work, const Gpu& gpu, Algorithm tile, std::span<const int> widths,
+               std::vector<Algorithm>& found) {
+  for (const int tokens : widths) {
+    tile.tokens = tokens;
+    add_tile(work, gpu, tile, found);
+    if (tokens >= work.seen_by(tile).m) break;
   }
 }
 
@@ -56,9 +76,11 @@ void add_wgmma(const Workload& work, const Gpu& gpu, int tokens, std::vector<Alg
 std::vector<Algorithm> candidates(const Workload& work, const Gpu& gpu) {
   std::vector<Algorithm> found;
   if (work.can_stream && work.m <= kStreamTokens.back()) add_stream(work, gpu, found);
-  for (const int tokens : kWgmmaTokens) {
-    add_wgmma(work, gpu, tokens, found);
-    if (tokens >= work.m) break;
+  add_wgmma(work, gpu, {.kernel = Kernel::kWgmma}, kWgmmaTokens, found);
+  if (work.fp8_x != Fp8Source::kNone) add_wgmma(work, gpu, {.kernel = Kernel::kWgmma8}, kWgmma8Tokens, found);
+  const bool is_blockwise = work.fp8_x == Fp8Source::kInPlace || work.fp8_x == Fp8Source::kCopied;
+  if (is_blockwise && work.format == Format::kFp8_128x128 && work.m >= 2 * kGroupRows) {
+    add_wgmma(work, gpu, {.kernel = Kernel::kWgmma8, .is_swapped = true}, kWgmma8Tokens, found);
   }
   std::vector<std::pair<double, Algorithm>> timed;
   timed.reserve(found.size());
@@ -76,7 +98,8 @@ Algorithm plan(const Workload& work, const Gpu& gpu) {
   };
   constexpr int kSlotBits = 10;
   thread_local std::vector<Answer> answers(1 << kSlotBits);
-  uint64_t hash = static_cast<uint64_t>(work.format) * 2 + (work.is_prepared ? 1 : 0);
+  uint64_t hash =
+      (static_cast<uint64_t>(work.format) * 4 + static_cast<uint64_t>(work.fp8_x)) * 2 + (work.prepared ? 1 : 0);
   for (const int64_t size : {work.batch, work.m, work.n, work.k})
     hash = (hash ^ hash >> 32 ^ size) * 0x9E3779B97F4A7C15;
   Answer& answer = answers[hash >> (64 - kSlotBits)];

@@ -19,14 +19,23 @@ struct Output {
   }
 };
 
+using WeightMatrix = std::variant<QuantizedMatrix, PreparedMatrix>;
+
 /// `x` and `w` each have the batch of the output, or a batch of one that all its matrices share. Their tensor scales
 /// are in `output`.
 struct Problem {
   std::variant<Matrix, QuantizedMatrix> x;
-  std::variant<QuantizedMatrix, PreparedMatrix> w;
+  WeightMatrix w;
   Output output;
   Device device;
+  std::optional<Format> activations;  ///< that a float x is quantized to first, with the tensor scale in `output`
+  bool derives_row_scale = false;     ///< that tensor scale comes from each row of x instead
+  bool approximate = false;
 
+  std::optional<Format> x_format() const {
+    const auto* q = std::get_if<QuantizedMatrix>(&x);
+    return q != nullptr ? q->format : activations;
+  }
   Shape x_shape() const {
     return std::visit([](const auto& operand) { return operand.shape; }, x);
   }

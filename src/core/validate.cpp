@@ -126,6 +126,11 @@ void require_apart(Argument argument, const View& view, const View& input, const
   argument.refuse(std::string("not share memory with ") + input_name, "overlapping buffers");
 }
 
+void require_divisor(Argument argument, const Factor& scale) {
+  if (scale.value == 0 || !std::isfinite(scale.value))
+    argument.refuse("be finite and not zero in fp32", std::to_string(scale.value));
+}
+
 Shape shape_of(Argument argument, const Dims& sizes) {
   const int rank = sizes.rank();
   if (rank == 0) argument.refuse("have at least one axis", "a scalar");
@@ -232,9 +237,10 @@ QuantizedMatrix to_matrix(Argument argument, const QuantizedTensor& q) {
 
 PreparedMatrix to_matrix(Argument argument, const PreparedWeight& w) {
   const Shape shape = shape_of(argument, w.shape);
-  const int64_t bytes = PreparedLayout::of(w.format, shape.rows, shape.cols).bytes(shape.batch);
+  const Order order = order_for(w.format, w.activations);
+  const int64_t bytes = PreparedLayout::of(w.format, shape.rows, shape.cols, order).bytes(shape.batch);
   void* storage = to_buffer(argument[".storage"], w.storage, bytes, w.storage.device);
-  return PreparedMatrix::at(storage, w.format, shape,
+  return PreparedMatrix::at(storage, w.format, shape, order,
                             to_factor(argument[".tensor_scale"], w.tensor_scale, w.shape, w.storage.device));
 }
 

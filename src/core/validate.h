@@ -37,6 +37,9 @@ void require_sizes(Argument argument, const Dims& sizes, const Dims& needed);
 void require_writable(Argument argument, const View& view);
 void require_apart(Argument argument, const View& view, const View& input, const char* input_name);
 
+/// For a tensor scale that a quantizer divides by. Only a number can be checked.
+void require_divisor(Argument argument, const Factor& scale);
+
 /// `[..., rows, cols]` as a batch of matrices; `[cols]` is one row.
 Shape shape_of(Argument argument, const Dims& sizes);
 Storage storage_for(Argument argument, const Dims& shape, Format format, ScaleLayout layout);

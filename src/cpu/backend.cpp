@@ -1,6 +1,7 @@
 // The CPU back end: loops, threaded by OpenMP, over the conversions that the GPU runs too.
 #include "core/backend.h"
 
+#include "core/atom.h"
 #include "core/recipe.h"
 #include "core/validate.h"
 #include "cpu/reference.h"
@@ -106,7 +107,10 @@ class CpuBackend final : public Backend {
         RowSummary summaries[8][2];
         for (int chunk = 0; chunk < w.layout.chunks; ++chunk) {
           for (int lane = 0; lane < 32; ++lane) {
-            pack_share<E>(q, w, {b, static_cast<int>(strip), chunk, lane}, summaries[lane / 4]);
+            const AtomShare share{b, static_cast<int>(strip), chunk, lane};
+            Quarter<E> rows[2];
+            load_share(q, share, rows);
+            pack_share(rows, w, share, summaries[lane / 4]);
           }
         }
         uint8_t* states = w.row_states + (b * w.layout.strips + strip) * kStripRows;
@@ -135,7 +139,24 @@ class CpuBackend final : public Backend {
   int64_t linear(const Problem& problem, std::string_view algorithm, void* /*workspace*/,
                  Stream /*stream*/) const override {
     require_known(algorithm);
-    cpu::reference_linear(problem);
+    if (!problem.activations) {
+      cpu::reference_linear(problem);
+      return 0;
+    }
+    const Floats x{std::get<Matrix>(problem.x)};
+    const Shape shape = x.x.shape;
+    Problem quantized = problem;
+    Factor& row_scale = quantized.output.row_scale;
+    std::vector<float> row_scales(problem.derives_row_scale ? shape.batch * shape.rows : 0);
+    if (problem.derives_row_scale) {
+      row_scale = Factor::for_each_row(row_scales.data(), shape);
+      derive_tensor_scale(x, row_scale, shape.batch * shape.rows, {});
+    }
+    std::vector<uint8_t> storage(QuantizedMatrix::scratch_bytes(*problem.activations, shape));
+    const auto q = QuantizedMatrix::scratch(storage.data(), *problem.activations, shape, row_scale);
+    quantize(x, q, default_rounding(q.format), {});
+    quantized.x = q;
+    cpu::reference_linear(quantized);
     return 0;
   }
 

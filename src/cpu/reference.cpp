@@ -1,5 +1,7 @@
 #include "cpu/reference.h"
 
+#include "core/atom.h"
+
 namespace blockscale::cpu {
 namespace {
 
@@ -19,7 +21,7 @@ void read_row(const PreparedMatrix& w, int64_t batch, int64_t row, double* value
     const int in_strip = static_cast<int>(row % kStripRows);
     for (int64_t first = 0; first < w.shape.cols; first += Quarter<E>::kCols) {
       Quarter<E> rows[2];
-      Atom<E>::load(w.atom(strip, static_cast<int>(first / kAtomCols)), w.layout.scale_bytes, in_strip % 8,
+      Atom<E>::load(w.atom(strip, static_cast<int>(first / kAtomCols)), w.layout, in_strip % 8,
                     static_cast<int>(first / Quarter<E>::kCols % 4), rows);
       const Quarter<E>& quarter = rows[in_strip / 8];
       for (int i = 0; i < Quarter<E>::kCols && first + i < w.shape.cols; ++i) {

@@ -7,7 +7,7 @@
 
 #include <cute/arch/mma_sm80.hpp>
 
-#include "core/prepared.h"
+#include "core/atom.h"
 
 namespace blockscale::gpu {
 

@@ -8,7 +8,8 @@ namespace blockscale::gpu {
 
 __device__ inline void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-/// What all the outputs of one column share. Kernels load it before their main loop, which hides the latency.
+/// What all the outputs of one column share, which includes a row scale that is the same for every row. Kernels load it
+/// before their main loop, which hides the latency.
 struct alignas(8) Column {
   float scale;
   float bias;
@@ -26,7 +27,7 @@ struct alignas(8) Column {
   __device__ static Column load(const Output& output, int batch, int n) {
     if (n >= output.out.shape.cols) return {0, 0};
     const float scale = output.column_scale.at(batch, n);
-    const float alpha = output.alpha.at(0, 0);
+    const float alpha = output.alpha.at(0, 0) * (output.row_scale.varies_by_row() ? 1 : output.row_scale.at(batch, 0));
     const float bias = output.bias.data != nullptr ? output.bias.load(batch, 0, n) : 0;
     return {scale * alpha, bias};
   }
@@ -50,8 +51,8 @@ class RowPairWriter {
   __device__ void write(int m, float4 sums, const Column (&columns)[2]) const {
     const Matrix& out = output_.out;
     const int rows_left = static_cast<int>(out.shape.rows) - m;
-    float row_scales[2] = {output_.row_scale.value, output_.row_scale.value};
-    if (output_.row_scale.data != nullptr) [[unlikely]] {
+    float row_scales[2] = {1, 1};
+    if (output_.row_scale.varies_by_row()) [[unlikely]] {
       for (int i = 0; i < 2; ++i) row_scales[i] = i < rows_left ? output_.row_scale.at(batch_, m + i) : 0;
     }
     const float values[4] = {columns[0].apply(sums.x * row_scales[0]), columns[0].apply(sums.y * row_scales[1]),

@@ -122,6 +122,7 @@ CUtensorMap encode(const TensorTiling& tiling) {
   }();
   constexpr std::array kTypes = {CU_TENSOR_MAP_DATA_TYPE_UINT8, CU_TENSOR_MAP_DATA_TYPE_UINT16,
                                  CU_TENSOR_MAP_DATA_TYPE_UINT32, CU_TENSOR_MAP_DATA_TYPE_UINT64};
+  constexpr std::array kSwizzles = {CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_SWIZZLE_64B, CU_TENSOR_MAP_SWIZZLE_128B};
   std::array<cuuint64_t, 3> sizes{};
   std::array<cuuint64_t, 2> strides{};
   std::array<cuuint32_t, 3> box{};
@@ -135,8 +136,7 @@ CUtensorMap encode(const TensorTiling& tiling) {
   const auto attempt = [&] {
     return encode_tiled(&map, kTypes[std::countr_zero(static_cast<unsigned>(tiling.element_bytes))], 3,
                         const_cast<void*>(tiling.data), sizes.data(), strides.data(), box.data(), steps.data(),
-                        CU_TENSOR_MAP_INTERLEAVE_NONE,
-                        tiling.swizzle_128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
+                        CU_TENSOR_MAP_INTERLEAVE_NONE, kSwizzles[tiling.swizzle_bytes / 64],
                         CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult status = attempt();

@@ -61,7 +61,7 @@ struct TensorTiling {
   std::array<int64_t, 3> sizes;
   std::array<int64_t, 2> stride_bytes;  ///< of the outer axes
   std::array<int, 3> box;
-  bool swizzle_128 = false;
+  int swizzle_bytes = 0;  ///< 0, 64 or 128
 };
 CUtensorMap encode(const TensorTiling& tiling);
 

@@ -20,8 +20,10 @@ Workload random_workload(std::mt19937& random) {
   work.format = static_cast<Format>(pick(6));
   work.x_dtype = static_cast<DType>(pick(2));
   work.out_dtype = static_cast<DType>(pick(3));
-  work.has_plain_output = work.out_dtype != DType::kFloat32 && pick(4) > 0;
-  work.is_prepared = pick(2) == 0;
+  work.out_order = work.out_dtype != DType::kFloat32 ? static_cast<OutputOrder>(pick(3)) : OutputOrder::kNeither;
+  if (pick(2) == 0) work.prepared = std::nullopt;
+  work.has_fp8_boxes = !work.prepared && info(work.format).is_blockwise() && pick(2) == 0;
+  if (suits_fp8_cores(work.format)) work.fp8_x = static_cast<Fp8Source>(pick(4));
   work.terms = pick(4) == 0 ? 3 : 1;
   work.can_stream = work.terms == 1 && pick(4) > 0;
   work.batch = size(pick(2) * 8);
@@ -42,10 +44,11 @@ void expect_launchable(const Workload& work, const Algorithm& algorithm, const G
   }
   const WgmmaLaunch launch = wgmma_launch(work, algorithm, gpu);
   EXPECT_LE(launch.shared_bytes, shared_budget(algorithm, gpu));
-  EXPECT_GT(gpu.clusters[algorithm.split], 0);
-  EXPECT_GE(work.layout().chunks * work.terms, algorithm.split * algorithm.ways);
+  EXPECT_GT(gpu.clusters[algorithm.cluster()], 0);
+  EXPECT_GE(work.x_chunks(algorithm), algorithm.split * algorithm.ways);
   EXPECT_LE(std::max(launch.x_stages, launch.w_stages), kMaxStages);
   EXPECT_EQ(launch.x_stages % algorithm.ways + launch.w_stages % algorithm.ways, 0);
+  EXPECT_TRUE(launch.stores_boxes || !(algorithm.is_pair || algorithm.is_swapped));
   EXPECT_TRUE(!launch.stores_boxes || launch.x_stages > algorithm.groups);
   EXPECT_TRUE(launch.stores_boxes || launch.blocks == launch.tiles * algorithm.split);
 }
@@ -73,6 +76,19 @@ TEST(Planner, OneTokenStreamsAndManyUseWideTiles) {
   const Algorithm many = plan({.m = 4096, .n = 8192, .k = 8192}, kH100Sxm);
   EXPECT_GE(many.tokens * many.groups, 512);
   EXPECT_EQ(many.split, 1);
+}
+
+TEST(Planner, QuantizedActivationsUseTheFp8Cores) {
+  const Workload work{.format = Format::kMxfp8,
+                      .prepared = Order::k8Bit,
+                      .can_stream = false,
+                      .stages_x = true,
+                      .fp8_x = Fp8Source::kFolded,
+                      .m = 4096,
+                      .n = 8192,
+                      .k = 8192};
+  EXPECT_TRUE(plan(work, kH100Sxm).is_fp8());
+  EXPECT_FALSE(std::ranges::all_of(candidates(work, kH100Sxm), &Algorithm::is_fp8));
 }
 
 TEST(Planner, SplitsKWhenThereAreFewTiles) { EXPECT_GT(plan({.m = 64, .n = 512, .k = 16384}, kH100Sxm).split, 3); }

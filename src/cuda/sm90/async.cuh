@@ -137,6 +137,12 @@ __device__ inline void copy_box(const CUtensorMap& map, int3 at, void* to, FullB
                                at.z);
 }
 
+/// To the same place in both blocks of a cluster of two.
+__device__ inline void copy_box_to_pair(const CUtensorMap& map, int3 at, void* to, FullBarrier& full, CacheHint hint) {
+  cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, reinterpret_cast<uint64_t*>(&full), 0b11, static_cast<uint64_t>(hint),
+                                         to, at.x, at.y, at.z);
+}
+
 __device__ inline void copy_bytes(const void* from, void* to, int bytes, FullBarrier& full, CacheHint hint) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"

@@ -1,17 +1,10 @@
-// Instantiates the Hopper kernels. The build compiles this file once for each encoding and type of x.
+// Instantiates the 16-bit Hopper kernels. The build compiles this file once for each encoding and type of x.
 #include "cuda/sm90/stream.cuh"
 #include "cuda/sm90/wgmma.cuh"
+#include "cuda/sm90/wgmma_loops.cuh"
 
 namespace blockscale::gpu {
 namespace {
-
-/// Calls `function` with the element of `Tiles` that equals `tokens`, as a constant.
-template <const auto& Tiles, class Function>
-void with_tokens(int tokens, Function function) {
-  [&]<size_t... I>(std::index_sequence<I...>) {
-    ((Tiles[I] == tokens ? function(std::integral_constant<int, Tiles[I]>()) : void()), ...);
-  }(std::make_index_sequence<Tiles.size()>());
-}
 
 template <class E, class X, int Tokens>
 void stream_any_layout(const Multiplication& job, Stream stream) {

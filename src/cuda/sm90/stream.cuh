@@ -322,12 +322,12 @@ __global__ __launch_bounds__(Config::kThreads, Config::kBlocksPerSm) void stream
   }
 }
 
-template <class Config, class WeightMatrix>
-void launch_stream(const Multiplication& job, const WeightMatrix& w, Stream stream) {
-  const PreparedLayout layout = job.work.layout();
+template <class Config, class Weights>
+void launch_stream(const Multiplication& job, const Weights& w, Stream stream) {
+  const PreparedLayout layout = job.work.layout(job.algorithm);
   const StreamLaunch shape = stream_launch(job.work, job.algorithm, *job.gpu);
-  const StreamParams<Config> params{Config::Source::of(w), job.x,         job.output,         shape,
-                                    layout.strips,         layout.chunks, job.algorithm.split};
+  const StreamParams<Config> params{Config::Source::of(w), std::get<Matrix>(job.x), job.output,         shape,
+                                    layout.strips,         layout.chunks,           job.algorithm.split};
   const Grid grid{dim3(job.work.batch * shape.clusters_per_matrix * job.algorithm.split), dim3(Config::kThreads),
                   shape.shared_bytes, job.algorithm.split};
   launch<stream_kernel<Config>>(grid, params, stream);

@@ -5,7 +5,7 @@
 
 #include "cuda/epilogue.cuh"
 #include "cuda/scheduler.cuh"
-#include "cuda/sm90/wgmma_loops.cuh"
+#include "cuda/sm90/wgmma_tile.cuh"
 
 namespace blockscale::gpu {
 
@@ -18,15 +18,41 @@ __device__ inline uint32_t finish_pair(Column column, float even, float odd) {
   }
 }
 
-/// Writes a warp's finished 16-bit outputs into its group's slab: a row of 64 columns for each token, with the
-/// 128-byte swizzle, which TMA then stores. `columns` are the warp's 16.
-template <class T, class Config>
-__device__ __forceinline__ void write_slab(const WarpTile<Config>& own, const Column* columns, int warp,
-                                           uint8_t* slab) {
+/// Applies the scale of each token, and in a swapped tile its bias, which must follow the scales of `pair`.
+template <int Tokens>
+__device__ __forceinline__ void apply_tokens(TileSums<Tokens>& own, Column (&pair)[2], const Output& output,
+                                             const Matrix& bias, Tile tile) {
   const int lane = threadIdx.x % 32;
-  const Column pair[2] = {columns[lane / 4], columns[lane / 4 + 8]};
-  // One stmatrix transposes four 8x8 blocks: the top and bottom rows of two groups of 8 tokens.
-  uint8_t* cell = slab + (lane / 16 * 8 + lane % 8) * 128 + ((warp % 4 * 2 + lane / 8 % 2) ^ lane % 8) * 16;
+  Column tokens[ceil_div(Tokens, 32)];
+#pragma unroll
+  for (int i = 0; i < ceil_div(Tokens, 32); ++i) {
+    const int token = min(tile.first_token + 32 * i + lane, static_cast<int>(output.out.shape.rows) - 1);
+    tokens[i] = {output.row_scale.varies_by_row() ? output.row_scale.at(tile.batch, token) : 1,
+                 bias.data != nullptr ? bias.load(tile.batch, 0, token) : 0};
+  }
+#pragma unroll
+  for (int i = 0; i < Tokens / 4; ++i) {
+    const int from = i / 2 % 4 * 8 + lane % 4 * 2 + i % 2;
+    const Column token{__shfl_sync(~0U, tokens[i / 8].scale, from), __shfl_sync(~0U, tokens[i / 8].bias, from)};
+    float* sums = own.sums + i / 2 * 4 + i % 2;
+    sums[0] = fmaf(sums[0] * own.factor.x * token.scale, pair[0].scale, token.bias);
+    sums[2] = fmaf(sums[2] * own.factor.y * token.scale, pair[1].scale, token.bias);
+  }
+  own.factor = {1, 1};
+  pair[0].scale = pair[1].scale = 1;
+}
+
+/// Writes a warp's finished 16-bit outputs into its group's slab, swizzled, which TMA then stores. The slab is a row of
+/// 64 columns for each token or, `by_columns`, boxes with a row of some tokens for each column.
+template <class T, class Config>
+__device__ __forceinline__ void write_slab(const TileSums<Config::kTokens>& own, const Column (&pair)[2], int warp,
+                                           bool by_columns, uint8_t* slab) {
+  constexpr int kBoxBytes = 2 * Config::kShape.column_box_tokens();
+  // One stmatrix takes four 8x8 blocks: the top and bottom rows of two groups of 8 tokens.
+  const int lane = threadIdx.x % 32;
+  const int half = warp % 4 * 2 + lane / 8 % 2;
+  const int row_cell = (lane / 16 * 8 + lane % 8) * 128 + (half ^ lane % 8) * 16;
+  const int column_cell = (half * 8 + lane % 8) * kBoxBytes + (lane / 16 ^ lane % 8 * kBoxBytes / 128) * 16;
 #pragma unroll
   for (int i = 0; i < Config::kTokens / 16; ++i) {
     uint32_t blocks[4];
@@ -35,12 +61,30 @@ __device__ __forceinline__ void write_slab(const WarpTile<Config>& own, const Co
       const float factor = j % 2 == 0 ? own.factor.x : own.factor.y;
       blocks[j] = finish_pair<T>(pair[j % 2], own.sums[8 * i + 2 * j] * factor, own.sums[8 * i + 2 * j + 1] * factor);
     }
-    cute::SM90_U16x8_STSM_T::copy(blocks[0], blocks[1], blocks[2], blocks[3],
-                                  *reinterpret_cast<cute::uint128_t*>(cell + i * 16 * 128));
+    if constexpr (kBoxBytes > 0) {
+      uint8_t* cell = slab + 32 * i / kBoxBytes * kBoxBytes * kGroupRows + (column_cell ^ 32 * i % kBoxBytes);
+      if (by_columns)
+        cute::SM90_U32x4_STSM_N::copy(blocks[0], blocks[1], blocks[2], blocks[3],
+                                      *reinterpret_cast<cute::uint128_t*>(cell));
+    }
+    if (kBoxBytes == 0 || !by_columns) {
+      cute::SM90_U16x8_STSM_T::copy(blocks[0], blocks[1], blocks[2], blocks[3],
+                                    *reinterpret_cast<cute::uint128_t*>(slab + row_cell + i * 16 * 128));
+    }
   }
   cute::tma_store_fence();
   __syncwarp();
 }
+
+/// The ways of a group of rows are consecutive warpgroups.
+struct WarpRole {
+  int way;
+  int strip;  ///< of the tile
+
+  __device__ static WarpRole of(int warp, int ways) {
+    return {warp / 4 & (ways - 1), (warp / 4 >> ways / 2) * 4 + warp % 4};
+  }
+};
 
 /// Adds up the sums of the blocks of a cluster, and writes them one at a time, so any output will do.
 ///
@@ -50,15 +94,15 @@ __device__ __forceinline__ void write_slab(const WarpTile<Config>& own, const Co
 template <class Config>
 class Exchange {
  public:
-  /// `arrived` has a barrier for each warp. The ways of a group of rows are consecutive warpgroups.
+  /// `arrived` has a barrier for each warp.
   __device__ Exchange(uint8_t* shared, FullBarrier* arrived, int warp, int ways, int split, int tokens)
       : arrived_(arrived[warp]),
         way_bits_(ways / 2),
-        way_(warp / 4 & (ways - 1)),
+        way_(WarpRole::of(warp, ways).way),
         peers_(uniform(split * ways)),
         self_(uniform(cute::block_rank_in_cluster() * ways + way_)),
         groups_(uniform(ceil_div(min(tokens, Config::kTokens), 8))),
-        first_owner_(modulo((warp / 4 >> way_bits_) * 4 + warp % 4, peers_)),
+        first_owner_(modulo(WarpRole::of(warp, ways).strip, peers_)),
         first_own_(self_ - first_owner_ + (self_ < first_owner_ ? peers_ : 0)),
         inbox_quads_(divide(Config::kTokens / 8 + peers_ - 1, peers_) * peers_ * 32),
         inbox_(reinterpret_cast<float4*>(shared) + warp * inbox_quads_ + threadIdx.x % 32) {
@@ -70,7 +114,7 @@ class Exchange {
 
   /// The inboxes lie over the rings, so this waits until every warp of the cluster has left them and begun its
   /// exchange.
-  __device__ void send(const WarpTile<Config>& own) const {
+  __device__ void send(const TileSums<Config::kTokens>& own) const {
     if (peers_ >> way_bits_ > 1) cute::cluster_wait();
     int owner = first_owner_;
     float4* slot = inbox_ + self_ * 32;

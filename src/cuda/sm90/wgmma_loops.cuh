@@ -1,76 +1,42 @@
-// The two main loops of the wgmma kernel. Both take a warp's 16 rows of w through a range of chunks, from the same
-// rings into the same accumulators.
+// The two 16-bit main loops of the wgmma kernel. Both take a warp's 16 rows of w through a range of chunks, from the
+// same rings into the same accumulators.
 #pragma once
 
-#include <cute/arch/copy_sm75.hpp>
-#include <cute/arch/mma_sm90.hpp>
-
-#include "cuda/codec.cuh"
-#include "cuda/sm90/async.cuh"
+#include "cuda/sm90/wgmma_tile.cuh"
 
 namespace blockscale::gpu {
 
+template <class Config>
+class WarpTile;
+
 template <class Encoding, class XType, int Tokens>
-struct WgmmaConfig {
-  using E = Encoding;
-  using X = XType;
-  using Decode = Codec<E, X>;
-  static constexpr WgmmaShape kShape{Tokens};
-  static constexpr int kTokens = Tokens;
-  static constexpr int kSums = Tokens / 2;
-  static constexpr bool kIsLight = kShape.is_light();
-  static constexpr int kLoaderThreads = kShape.loader_threads();
-  static constexpr int kMaxThreads = kShape.max_groups() * kGroupThreads + kLoaderThreads;
+struct WgmmaConfig : TileConfig<Encoding, WgmmaShape{Tokens}> {
+  using Tile = WarpTile<WgmmaConfig>;
+  using Decode = Codec<Encoding, XType>;
+  static constexpr bool kTakesTurns = Encoding::kIsBlockwise && WgmmaShape{Tokens}.takes_turns();
+  static constexpr int kXStageSteps = WgmmaShape{Tokens}.x_stage_cols() / kStepCols;
 
-  static constexpr int kBlocksPerSm = kShape.max_groups_in_half_sm() == kShape.max_groups() ? 2 : 1;
-
-  /// What the loading warpgroup gives up, the others share.
-  static constexpr int kLoaderRegisters = kShape.max_groups() == 2 ? 40 : 32;
-  static constexpr int kMathRegisters = kShape.max_groups() == 2 ? 232 : kShape.max_groups() == 3 ? 160 : 112;
-
-  static constexpr int kSlabCols = 64;
-  static constexpr int kSlabBytes = Tokens * kSlabCols * 2;
-  static constexpr int kXStageBytes = kShape.x_stage_bytes();
-  static constexpr int kXStageSteps = kShape.x_stage_cols() / kStepCols;
+  /// Whether a row's scales are folded under its own largest, or else under `kFixedTop`.
+  static constexpr bool kHasRowTops = Decode::Range::kPerRow;
+  static constexpr int kFixedTop = Decode::Range::kTop;
+  static constexpr bool kReadsStates = !Encoding::kIsNvfp4;
+  static constexpr bool kHasWideRows = kReadsStates;
 
   /// Steps decoded and issued together. Two such batches of 4 registers a step are alive at a time.
   static constexpr int kBatchSteps = Tokens == 32 || (Tokens > 128 && Tokens != 192) ? 4 : 2;
 
   using Operand = std::conditional_t<Decode::kIsBf16, cute::bfloat16_t, cute::half_t>;
-  using Mma = decltype(cute::SM90::GMMA::rs_op_selector<Operand, Operand, float,
-                                                        cute::Shape<cute::_64, cute::Int<Tokens>, cute::_16>>());
-  static_assert(sizeof(typename Mma::CRegisters) == kSums * sizeof(float));
+  using Mma = RegisterMma<Operand, Operand, Tokens, kStepCols>;
 };
 
 template <class Config>
-class WarpTile {
+class WarpTile : public TileSums<Config::kTokens> {
  public:
   using E = typename Config::E;
   using Decode = typename Config::Decode;
-
-  /// Two groups that share the tensor cores evenly reach the end of a chunk together, and leave them idle while both
-  /// rescale. Issuing whole chunks in turn hides the rescaling of one under the MMAs of the other.
-  struct Turns {
-    static constexpr bool kPays = E::kIsBlockwise && WgmmaShape{Config::kTokens}.takes_turns();
-    int group;
-    bool are_taken;
-
-    /// Once for each kernel. The first turn is the first group's.
-    __device__ void start() const {
-      if (group == 1) pass();
-    }
-    __device__ void wait() const {
-      if (kPays && are_taken) cutlass::arch::NamedBarrier::sync(2 * kGroupThreads, group);
-    }
-    __device__ void pass() const {
-      if (kPays && are_taken) cutlass::arch::NamedBarrier::arrive(2 * kGroupThreads, group ^ 1);
-    }
-  };
-
-  /// Sum 4i + 2h + j is of token 8i + 2t + j and row g + 8h.
-  float sums[Config::kSums] = {};
-  /// What the sums of the top and the bottom row must still be multiplied by.
-  float2 factor{1, 1};
+  using Turns = GroupTurns<Config::kTakesTurns>;
+  using TileSums<Config::kTokens>::sums;
+  using TileSums<Config::kTokens>::factor;
 
   /// Folds the scales' exponents into the weights. `tops` is the top exponent of each row, packed.
   ///
@@ -143,8 +109,9 @@ class WarpTile {
         cute::warpgroup_arrive();
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
-          issue(a[i], x_descriptor(x_address, (first + i) % Config::kXStageSteps),
-                std::make_index_sequence<Config::kSums>());
+          const int step = (first + i) % Config::kXStageSteps;
+          issue<typename Config::Mma>(a[i], slab_descriptor(x_address, step / 4 * Config::kSlabBytes + step % 4 * 32),
+                                      sums);
         }
         cute::warpgroup_commit_batch();
         if (first + kBatch == kAtomSteps) turns.pass();
@@ -156,7 +123,7 @@ class WarpTile {
         }
       }
     }
-    finish_mmas();
+    finish_mmas(sums);
     x.release(x_in_use);
     factor.x *= Decode::restoring_factor(tops & 0xFFFF);
     factor.y *= Decode::restoring_factor(tops >> 16);
@@ -225,36 +192,12 @@ class WarpTile {
     }
   }
 
-  __device__ static Words load_matrices(const uint8_t* row) {
-    Words words;
-    uint32_t (&w)[4] = words.word;
-    cute::SM75_U32x4_LDSM_N::copy(*reinterpret_cast<const cute::uint128_t*>(row), w[0], w[1], w[2], w[3]);
-    return words;
-  }
-
   __device__ static Fragment fragment(const Words& words, int step) {
     if constexpr (E::kBits == 4) {
       return Decode::from_fp4(words.word[step]);
     } else {
       return Decode::from_fp8(words.word[2 * step], words.word[2 * step + 1]);
     }
-  }
-
-  /// K-major with the 128-byte swizzle: 1024 bytes from eight tokens to the next eight.
-  __device__ static uint64_t x_descriptor(uint32_t stage, int step) {
-    constexpr uint64_t kLayout = uint64_t{1} << 62 | uint64_t{1024 / 16} << 32;
-    return kLayout | ((stage & 0x3FFFF) / 16 + (step / 4 * Config::kSlabBytes + step % 4 * kStepCols * 2) / 16);
-  }
-
-  template <size_t... I>
-  __device__ void issue(const Fragment& a, uint64_t b, std::index_sequence<I...>) {
-    Config::Mma::fma(a.reg[0], a.reg[1], a.reg[2], a.reg[3], b, sums[I]...);
-  }
-
-  __device__ void finish_mmas() {
-    cute::warpgroup_wait<0>();
-#pragma unroll
-    for (float& sum : sums) cute::warpgroup_fence_operand(sum);
   }
 
   __device__ void rescale(RawScales scales) {
@@ -268,7 +211,7 @@ class WarpTile {
       return fmaf(fmaf(-quotient, unit, from), reciprocal, quotient);
     };
     const float ratios[2] = {ratio(factor.x, scales.top), ratio(factor.y, scales.bottom)};
-    finish_mmas();
+    finish_mmas(sums);
 #pragma unroll
     for (int i = 0; i < Config::kSums; ++i) {
       sums[i] *= ratios[i / 2 % 2];

@@ -1,0 +1,52 @@
+// MX activations as the FP8 tensor cores take them.
+//
+// Those sum 128 columns at a time, so the four blocks of a chunk are moved under one power of two: the same one for 16
+// rows where that keeps the numerical contract, else one for each row, else each block keeps its own.
+#pragma once
+
+#include "core/prepared.h"
+
+namespace blockscale {
+
+/// The scales of one chunk of one tile of x, in shared memory and in a `FoldedMatrix`. All are fp32.
+struct ScaleRecord {
+  /// What a group of 16 tokens holds if they have no scale in common.
+  static constexpr float kByToken = -1;
+  static constexpr float kByBlock = -2;
+
+  /// A word for each of up to 16 groups, then a word for each token with the scale of its first block, then one with
+  /// those of the other three.
+  static constexpr int kFirstBlock = 64;
+  BLOCKSCALE_HD static constexpr int other_blocks(int tokens) { return kFirstBlock + 4 * tokens; }
+  BLOCKSCALE_HD static constexpr int bytes(int tokens) { return kFirstBlock + 8 * tokens; }
+
+  /// Of a token's word. The four tokens of a group whose sums a lane holds lie together.
+  BLOCKSCALE_HD static constexpr int offset(int token) {
+    return 4 * ((token & -16) | (token & 6) << 1 | (token & 8) >> 2 | (token & 1));
+  }
+
+  /// An E8M0 value fills these bits of an fp32. Shifting the word of the other blocks left brings one of them there.
+  static constexpr uint32_t kPowerBits = 0x7FC00000;
+  BLOCKSCALE_HD static constexpr int shift(int block) { return 9 * (block - 1); }
+};
+
+struct FoldedMatrix {
+  Shape shape;  ///< logical
+  int tile_tokens = 0;
+  uint8_t* codes = nullptr;    ///< E4M3, row-major, in whole chunks
+  uint8_t* records = nullptr;  ///< as [matrix][tile][chunk]
+
+  static FoldedMatrix at(void* storage, Shape shape, int tile_tokens) {
+    FoldedMatrix x{shape, tile_tokens, static_cast<uint8_t*>(storage)};
+    x.records = x.codes + x.code_bytes();
+    return x;
+  }
+
+  BLOCKSCALE_HD int chunks() const { return static_cast<int>(ceil_div(shape.cols, kAtomCols)); }
+  BLOCKSCALE_HD int64_t pitch() const { return int64_t{chunks()} * kAtomCols; }
+  int64_t tiles() const { return ceil_div(shape.rows, tile_tokens); }  ///< in one matrix
+  int64_t code_bytes() const { return shape.batch * shape.rows * pitch(); }
+  int64_t bytes() const { return code_bytes() + shape.batch * tiles() * chunks() * ScaleRecord::bytes(tile_tokens); }
+};
+
+}  // namespace blockscale

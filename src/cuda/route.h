@@ -1,0 +1,47 @@
+// How one call to `linear` runs on a GPU: it converts whichever operands its kernel cannot read, a panel at a time,
+// and launches it.
+#pragma once
+
+#include "cuda/kernels.h"
+
+namespace blockscale::gpu {
+
+class Route {
+ public:
+  /// An empty `algorithm` is the planner's choice.
+  Route(const Problem& problem, std::string_view algorithm);
+
+  std::vector<std::string> algorithms() const;
+  int64_t workspace_bytes() const { return scratch_.total(); }
+  void run(void* workspace, Stream stream) const;
+
+ private:
+  /// The parts of the workspace in bytes, in order.
+  struct Scratch {
+    int64_t staged = 0;      ///< x in 16 bits
+    int64_t codes = 0;       ///< x in 8 bits
+    int64_t row_scales = 0;  ///< the tensor scales of x, if they are derived
+    int64_t packed = 0;      ///< w
+
+    int64_t total() const { return staged + codes + row_scales + packed; }
+  };
+
+  Algorithm find(std::string_view name) const;
+  int terms() const { return algorithm_.is_fp8() ? 1 : work_.terms; }
+  int64_t staged_cols() const { return round_up(work_.k, kAtomCols) * terms(); }
+  Scratch x_scratch(int64_t matrices, int64_t rows) const;
+  void choose_panels();
+
+  WeightMatrix weight_panel(Range batches, Range rows, char* workspace, Stream stream) const;
+  /// Sets `row_scale` if that is derived.
+  TokenMatrix activation_panel(Range batches, Range rows, Factor& row_scale, char* workspace, Stream stream) const;
+
+  const Problem& problem_;
+  const Gpu& gpu_;
+  Workload work_;
+  Algorithm algorithm_;
+  Shape panel_;  ///< of the output
+  Scratch scratch_;
+};
+
+}  // namespace blockscale::gpu

@@ -1,0 +1,119 @@
+// The parameters of the wgmma kernel, and how the host works them out.
+#pragma once
+
+#include "cuda/scheduler.cuh"
+#include "cuda/sm90/wgmma_fp8.cuh"
+#include "cuda/sm90/wgmma_operands.cuh"
+
+namespace blockscale::gpu {
+
+/// In a swapped tile, "x" is the caller's w and "w" the caller's x, and the output is transposed.
+struct WgmmaParams {
+  Boxes x;
+  Boxes w;
+  Boxes out;
+  Output output;
+  Matrix token_bias;
+  Scheduler scheduler;
+  WgmmaLaunch launch;
+  PreparedLayout layout;
+  const uint8_t* row_states;
+  int groups;
+  int ways;
+  int split;
+  int x_chunks;  ///< those of w, times the terms of x
+  bool is_pair;
+  bool reads_early;
+  bool is_exact;
+  bool takes_turns;
+  bool has_plain_output;  ///< 16-bit with aligned rows, and no scale for each
+  bool stores_columns;
+  bool applies_tokens;
+
+  // For FP8. Scales that come with the codes have no data here.
+  Scaling x_scaling;
+  StridedScales x_scales;
+  StridedScales w_scales;
+  const uint8_t* records;
+  int batch_records;  ///< tiles in a matrix of x; zero if the batch shares one
+};
+
+template <class... Functions>
+struct Overloaded : Functions... {
+  using Functions::operator()...;
+};
+
+inline WgmmaParams wgmma_params(const Multiplication& job) {
+  const Algorithm& algorithm = job.algorithm;
+  const Workload work = job.work.seen_by(algorithm);
+  const WgmmaLaunch launch = wgmma_launch(job.work, algorithm, *job.gpu);
+  const int rows = algorithm.groups * kGroupRows;
+  // This band makes a wave of tiles about square in bytes.
+  const int band = ceil_div(launch.token_tiles, ceil_div(work.m, algorithm.is_fp8() ? 2048 : 1280));
+  WgmmaParams params{
+      .output = job.output,
+      .scheduler = {static_cast<unsigned>(launch.tiles), static_cast<unsigned>(launch.token_tiles),
+                    static_cast<unsigned>(launch.col_tiles), static_cast<unsigned>(band), algorithm.tokens,
+                    algorithm.is_pair ? 2 * rows : rows},
+      .launch = launch,
+      .layout = work.layout(algorithm),
+      .groups = algorithm.groups,
+      .ways = algorithm.ways,
+      .split = algorithm.split,
+      .x_chunks = work.x_chunks(algorithm),
+      .is_pair = algorithm.is_pair,
+      .reads_early = work.reads_prepared(algorithm),
+      .is_exact = algorithm.is_exact,
+      .takes_turns = algorithm.groups == 2 && !(algorithm.is_fp8() && knob("NOTURNS")),
+      .has_plain_output = work.out_order == OutputOrder::kRows && !work.has_token_scales,
+      .stores_columns = work.out_order == OutputOrder::kColumns,
+      .x_scaling = algorithm.is_swapped ? Scaling::kByGroup : Scaling::kByToken,
+  };
+  if (algorithm.is_swapped) {
+    const Output& own = job.output;
+    params.output = {own.out.transposed(), {}, own.alpha, own.column_scale, own.row_scale};
+    params.token_bias = own.bias;
+  }
+  params.applies_tokens = params.token_bias.data != nullptr || params.output.row_scale.varies_by_row();
+  if (launch.stores_boxes) {
+    const Matrix& out = params.output.out;
+    params.out = params.stores_columns
+                     ? Boxes::of(out.transposed(), kGroupRows, 2 * WgmmaShape::of(algorithm).column_box_tokens())
+                     : Boxes::of(out, algorithm.tokens);
+  }
+
+  const int tokens = algorithm.is_pair ? algorithm.tokens / 2 : algorithm.tokens;
+  const Overloaded as_tokens{[&](const Matrix& x) { params.x = Boxes::of(x, tokens); },
+                             [&](const QuantizedMatrix& x) {
+                               params.x = Boxes::of(x, tokens);
+                               params.x_scales = StridedScales::of(x);
+                             },
+                             [&](const PreparedMatrix& x) {
+                               params.x = Boxes::of(x, tokens, kStripRows * kAtomCols);
+                               params.x_scales = StridedScales::of(x);
+                             },
+                             [&](const FoldedMatrix& x) {
+                               params.x = Boxes::of(x, tokens);
+                               params.x_scaling = Scaling::kAsRecorded;
+                               params.records = x.records;
+                               params.batch_records = x.shape.batch > 1 ? launch.token_tiles : 0;
+                             }};
+  const Overloaded as_rows{[&](const QuantizedMatrix& w) {
+                             params.w = Boxes::of(w, rows);
+                             params.w_scales = StridedScales::of(w);
+                           },
+                           [&](const PreparedMatrix& w) {
+                             params.w = Boxes::of(w, rows, w.layout.atom_bytes);
+                             params.row_states = w.row_states;
+                           }};
+  if (algorithm.is_swapped) {
+    std::visit(as_tokens, job.w);
+    as_rows(std::get<QuantizedMatrix>(job.x));
+  } else {
+    std::visit(as_tokens, job.x);
+    std::visit(as_rows, job.w);
+  }
+  return params;
+}
+
+}  // namespace blockscale::gpu

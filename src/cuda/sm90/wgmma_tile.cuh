@@ -1,0 +1,99 @@
+// What the 16-bit and the FP8 main loops of the wgmma kernel share.
+#pragma once
+
+#include <cute/arch/copy_sm75.hpp>
+#include <cute/arch/mma_sm90.hpp>
+
+#include "cuda/codec.cuh"
+#include "cuda/sm90/async.cuh"
+
+namespace blockscale::gpu {
+
+template <class Encoding, WgmmaShape Shape>
+struct TileConfig {
+  using E = Encoding;
+  static constexpr WgmmaShape kShape = Shape;
+  static constexpr int kTokens = Shape.tokens;
+  static constexpr int kSums = kTokens / 2;
+  static constexpr bool kIsFp8 = Shape.is_fp8;
+  static constexpr bool kIsLight = Shape.is_light();
+  static constexpr int kLoaderThreads = Shape.loader_threads();
+  static constexpr int kMaxThreads = Shape.max_groups() * kGroupThreads + kLoaderThreads;
+
+  static constexpr int kBlocksPerSm = Shape.max_groups_in_half_sm() == Shape.max_groups() ? 2 : 1;
+
+  /// What the loading warpgroup gives up, the others share.
+  static constexpr int kLoaderRegisters = Shape.max_groups() == 2 ? 40 : 32;
+  static constexpr int kMathRegisters = Shape.max_groups() == 2 ? 232 : Shape.max_groups() == 3 ? 160 : 112;
+
+  /// A slab is 128 bytes of each token.
+  static constexpr int kSlabCols = kIsFp8 ? 128 : 64;
+  static constexpr int kSlabBytes = kTokens * 128;
+  static constexpr int kXStageBytes = Shape.x_stage_bytes();
+  static constexpr int kRecordBytes = Shape.record_bytes();
+};
+
+/// A warp's share of a tile.
+template <int Tokens>
+struct TileSums {
+  /// Sum 4i + 2h + j is of token 8i + 2t + j and row g + 8h.
+  float sums[Tokens / 2] = {};
+  /// What the sums of the top and the bottom row must still be multiplied by.
+  float2 factor{1, 1};
+  /// A stage of x that loads may still be queued on, so that it can be released only after the sums are stored.
+  int x_in_use = -1;
+};
+
+/// Two groups that share the tensor cores evenly reach the end of a chunk together, and leave them idle while both
+/// rescale. Issuing whole chunks in turn hides the rescaling of one under the MMAs of the other.
+template <bool Pays>
+struct GroupTurns {
+  int group;
+  bool are_taken;
+
+  /// Once for each kernel. The first turn is the first group's.
+  __device__ void start() const {
+    if (group == 1) pass();
+  }
+  __device__ void wait() const {
+    if (Pays && are_taken) cutlass::arch::NamedBarrier::sync(2 * kGroupThreads, group);
+  }
+  __device__ void pass() const {
+    if (Pays && are_taken) cutlass::arch::NamedBarrier::arrive(2 * kGroupThreads, group ^ 1);
+  }
+};
+
+template <class A, class B, int Tokens, int Cols>
+using RegisterMma =
+    decltype(cute::SM90::GMMA::rs_op_selector<A, B, float,
+                                              cute::Shape<cute::_64, cute::Int<Tokens>, cute::Int<Cols>>>());
+
+__device__ inline Words load_matrices(const uint8_t* row) {
+  Words words;
+  uint32_t (&w)[4] = words.word;
+  cute::SM75_U32x4_LDSM_N::copy(*reinterpret_cast<const cute::uint128_t*>(row), w[0], w[1], w[2], w[3]);
+  return words;
+}
+
+/// K-major with the 128-byte swizzle: 1024 bytes from eight tokens to the next eight.
+__device__ inline uint64_t slab_descriptor(uint32_t stage, int offset) {
+  constexpr uint64_t kLayout = uint64_t{1} << 62 | uint64_t{1024 / 16} << 32;
+  return kLayout | ((stage & 0x3FFFF) / 16 + offset / 16);
+}
+
+template <class Mma, int Count>
+__device__ __forceinline__ void issue(const Fragment& a, uint64_t b, float (&sums)[Count], bool adds = true) {
+  static_assert(sizeof(typename Mma::CRegisters) == sizeof sums);
+  [&]<size_t... I>(std::index_sequence<I...>) {
+    Mma::fma(a.reg[0], a.reg[1], a.reg[2], a.reg[3], b, sums[I]..., static_cast<cute::SM90::GMMA::ScaleOut>(adds));
+  }(std::make_index_sequence<Count>());
+}
+
+template <int Count>
+__device__ __forceinline__ void finish_mmas(float (&sums)[Count]) {
+  cute::warpgroup_wait<0>();
+#pragma unroll
+  for (float& sum : sums) cute::warpgroup_fence_operand(sum);
+}
+
+}  // namespace blockscale::gpu
