@@ -34,9 +34,13 @@ std::vector<Case> read_cases(std::istream& in) {
   std::string name;
   for (double time = 0; in >> format >> activations >> is_prepared >> work.m >> work.n >> work.k >> name >> time;) {
     work.format = parse_format(format);
-    const auto x_format = activations == "bf16" ? std::nullopt : std::optional(parse_format(activations));
+    const bool is_approximate = activations == "approximate";
+    const auto x_format =
+        activations == "bf16" || is_approximate ? std::nullopt : std::optional(parse_format(activations));
     work.prepared = is_prepared ? std::optional(order_for(work.format, x_format)) : std::nullopt;
-    work.fp8_x = !x_format                        ? Fp8Source::kNone
+    work.can_stream = work.prepared != Order::k8Bit;
+    work.fp8_x = is_approximate                   ? Fp8Source::kFolded
+                 : !x_format                      ? Fp8Source::kNone
                  : info(*x_format).is_blockwise() ? Fp8Source::kInPlace
                                                   : Fp8Source::kFolded;
     work.stages_x = x_format.has_value();
@@ -87,11 +91,16 @@ void fit(const std::vector<Case>& cases) {
   std::normal_distribution<double> step;
   auto constants = bits_as<Constants>(CostModel{});
   Score best = score(constants, cases);
+  // A sweep of the FP8 kernels fits their constants, and one of the 16-bit kernels the others.
+  constexpr size_t kFirstFp8 = offsetof(CostModel, pass) / sizeof(double);
+  const bool is_fp8 = cases.at(0).work.fp8_x != Fp8Source::kNone;
+  const auto fitted = is_fp8 ? std::pair(kFirstFp8, constants.size() - kFirstFp8) : std::pair(size_t{0}, kFirstFp8);
   constexpr int kTrials = 12000;
   for (int i = 0; i < kTrials; ++i) {
     Constants trial = constants;
     const double size = 0.02 + 0.3 * (kTrials - i) / kTrials;
-    for (int changes = 0; changes <= i % 3; ++changes) trial[random() % trial.size()] *= std::exp(size * step(random));
+    for (int changes = 0; changes <= i % 3; ++changes)
+      trial[fitted.first + random() % fitted.second] *= std::exp(size * step(random));
     const Score found = score(trial, cases);
     // The estimates are fitted first, because the regret changes only in jumps.
     if (i < kTrials / 2 ? found.error < best.error : found.loss() < best.loss()) {

@@ -26,20 +26,20 @@ std::string Algorithm::name() const {
                                                            "x" + std::to_string(groups * kGroupRows);
   return tile + (ways > 1 ? "_ways" + std::to_string(ways) : "") + (split > 1 ? "_split" + std::to_string(split) : "") +
          (half_sm ? "_half" : "") + (is_exact ? "_exact" : "") + (is_pair ? "_pair" : "") +
-         (is_swapped ? "_swapped" : "");
+         (is_swapped ? "_swapped" : "") + (folds_w ? "_folded" : "");
 }
 
 Workload Workload::seen_by(const Algorithm& algorithm) const {
-  if (!algorithm.is_swapped) return *this;
-  Workload swapped = *this;
-  swapped.format = Format::kFp8_1x128;
-  swapped.prepared = std::nullopt;
-  swapped.has_fp8_boxes = true;
-  std::swap(swapped.m, swapped.n);
+  if (!algorithm.is_swapped && !algorithm.folds_w) return *this;
+  Workload seen = *this;
+  seen.format = Format::kFp8_1x128;
+  seen.prepared = std::nullopt;
+  if (!algorithm.is_swapped) return seen;
+  std::swap(seen.m, seen.n);
   if (out_order != OutputOrder::kNeither) {
-    swapped.out_order = out_order == OutputOrder::kRows ? OutputOrder::kColumns : OutputOrder::kRows;
+    seen.out_order = out_order == OutputOrder::kRows ? OutputOrder::kColumns : OutputOrder::kRows;
   }
-  return swapped;
+  return seen;
 }
 
 WgmmaLaunch wgmma_launch(const Workload& call, const Algorithm& algorithm, const Gpu& gpu) {
@@ -56,15 +56,18 @@ WgmmaLaunch wgmma_launch(const Workload& call, const Algorithm& algorithm, const
   const bool is_persistent = launch.stores_boxes && !algorithm.half_sm;
   launch.blocks =
       (is_persistent ? std::min<int64_t>(launch.tiles, gpu.clusters[pair]) : launch.tiles) * algorithm.cluster();
-  // Standard codes are swizzled by their address, so their stages stay aligned. The scales follow all the codes.
-  const bool is_standard = work.reads_standard(algorithm);
-  launch.atom_bytes = is_standard ? kStripRows * kAtomCols : work.layout(algorithm).atom_bytes;
-  launch.w_stage_bytes = algorithm.groups * kGroupRows / kStripRows * launch.atom_bytes + (is_standard ? 1024 : 0);
+  // Codes that the tensor cores read from shared memory lie together and aligned, and their scales follow them all.
+  const bool is_slab = algorithm.is_fp8() && info(work.format).is_blockwise();
+  launch.atom_bytes = is_slab ? kStripRows * kAtomCols : work.layout(algorithm).atom_bytes;
+  const int rows = algorithm.groups * kGroupRows;
+  const int scale_bytes = algorithm.folds_w && !algorithm.is_swapped ? ScaleRecord::bytes(rows) : 4 * rows;
+  launch.w_stage_bytes = rows / kStripRows * launch.atom_bytes + (is_slab ? round_up(scale_bytes, 1024) : 0);
 
   // Deepen whichever ring runs less far ahead. Weights that are read once come from memory and not from L2, so they
   // need more of a lead. The x ring also lends each group a stage for its output, and must have one more than that.
   // Each way has stages of its own.
   const int ways = algorithm.ways;
+
   const int w_lead = launch.token_tiles == 1 ? 3 : 1;
   const int ring_budget = shared_budget(algorithm, gpu) - kWgmmaHeaderBytes;
   const int x_stage_bytes = shape.x_stage_bytes() + shape.record_bytes();
@@ -76,13 +79,20 @@ WgmmaLaunch wgmma_launch(const Workload& call, const Algorithm& algorithm, const
   };
   launch.x_stages = std::max(launch.stores_boxes ? algorithm.groups + 1 : 0, 2 * ways);
   launch.w_stages = 2 * ways;
-  for (bool grown = true; grown;) {
+  if (shape.has_one_ring()) {
+    launch.x_stages = launch.w_stages =
+        std::clamp(ring_budget / (x_stage_bytes + launch.w_stage_bytes), launch.x_stages, kMaxStages);
+  }
+  for (bool grown = !shape.has_one_ring(); grown;) {
     const bool x_first = (launch.x_stages - 1) * shape.x_stage_cols() * w_lead <= (launch.w_stages - 1) * kAtomCols;
     grown = (x_first && grow(launch.x_stages, x_stage_bytes)) || grow(launch.w_stages, launch.w_stage_bytes) ||
             grow(launch.x_stages, x_stage_bytes);
   }
   const int64_t block_bytes = launch.tiles * pair * work.x_chunks(algorithm) * launch.w_stage_bytes / launch.blocks;
   launch.in_flight = stages_in_flight(block_bytes, launch.w_stage_bytes, launch.w_stages);
+  // Only one tile of tokens gets the weights from memory, and the FP8 kernel is quick enough for that to show.
+  if (shape.is_fp8)
+    launch.in_flight = std::min(launch.in_flight * std::min(launch.token_tiles, kMaxStages), launch.w_stages);
   launch.lead = ceil_div(kLeadBytes, launch.w_stage_bytes);
 
   // The fp32 sums that the blocks of a cluster exchange lie over the rings.

@@ -37,6 +37,8 @@ struct Algorithm {
   bool is_pair = false;     ///< two blocks take the same tokens, and each loads half of them for both
   bool is_swapped = false;  ///< w takes the place of the tokens, where a scale that 128 rows share costs least
 
+  bool folds_w = false;  ///< a pass folds w as one does x, so that the kernel need not decode it
+
   bool is_fp8() const { return kernel == Kernel::kWgmma8; }
   int cluster() const { return is_pair ? 2 : split; }
   std::string name() const;
@@ -73,17 +75,20 @@ struct Workload {
 
   /// In which an algorithm reads w.
   PreparedLayout layout(const Algorithm& algorithm) const {
-    return PreparedLayout::of(format, n, k,
-                              algorithm.is_fp8() && suits_fp8_cores(format) ? Order::k8Bit : Order::k16Bit);
+    return PreparedLayout::of(
+        format, n, k,
+        algorithm.is_fp8() && (suits_fp8_cores(format) || algorithm.folds_w) ? Order::k8Bit : Order::k16Bit);
   }
-  bool reads_prepared(const Algorithm& algorithm) const { return prepared == layout(algorithm).order; }
+  bool reads_prepared(const Algorithm& algorithm) const {
+    return !algorithm.folds_w && prepared == layout(algorithm).order;
+  }
   bool reads_standard(const Algorithm& algorithm) const {
     return !prepared && (algorithm.is_fp8() ? has_fp8_boxes : algorithm.kernel == Kernel::kStream);
   }
   bool converts_x(const Algorithm& algorithm) const {
     return algorithm.is_fp8() ? fp8_x != Fp8Source::kInPlace : stages_x;
   }
-  bool packs_w(const Algorithm& algorithm) const { return !reads_prepared(algorithm) && !reads_standard(algorithm); }
+  bool converts_w(const Algorithm& algorithm) const { return !reads_prepared(algorithm) && !reads_standard(algorithm); }
 
   /// Chunks of x that a wgmma kernel goes through.
   int x_chunks(const Algorithm& algorithm) const { return layout(algorithm).chunks * (algorithm.is_fp8() ? 1 : terms); }
@@ -103,6 +108,8 @@ inline constexpr std::array kWgmmaTokens = {16, 32, 48, 64, 96, 128, 160, 176, 1
 
 inline constexpr std::array kWgmma8Tokens = {16, 32, 48, 64, 96, 128, 160, 192, 224, 256};
 
+constexpr int kLeastTokensToFoldWeights = 128;
+
 /// What follows from the tokens in a wgmma tile. A thread holds `tokens / 2` sums. With FP8 it also holds those of the
 /// current chunk, for one part of the tokens.
 struct WgmmaShape {
@@ -114,16 +121,18 @@ struct WgmmaShape {
   }
 
   /// Sums, fragments and addresses must fit 112 registers with four groups, and 160 with three.
-  constexpr int max_groups() const {
-    return tokens <= (is_fp8 ? 64 : 128) ? 4 : tokens <= (is_fp8 ? 128 : 192) ? 3 : 2;
-  }
-  constexpr int parts() const { return is_fp8 && (tokens == 64 || tokens >= 128) ? 2 : 1; }
+  constexpr int max_groups() const { return tokens <= (is_fp8 ? 64 : 128) ? 4 : tokens <= (is_fp8 ? 96 : 192) ? 3 : 2; }
+
+  /// Of the tokens in an FP8 tile, which are multiplied one after the other.
+  constexpr int parts(bool decodes) const { return tokens > 192 || (tokens == 64 && decodes) ? 2 : 1; }
   /// Light tiles need no registers from a loading warpgroup, and can share an SM with a second block.
   constexpr bool is_light() const { return tokens <= 64; }
   /// Two blocks leave a thread 56 registers with four warpgroups each, and 96 with two.
-  constexpr int max_groups_in_half_sm() const { return tokens == 16 && !is_fp8 ? 4 : is_light() ? 2 : 0; }
-  /// Whether two groups that rescale their sums issue their MMAs in turn. Narrow tiles would then wait for decoding.
+  constexpr int max_groups_in_half_sm() const { return tokens == 16 ? 4 : is_light() ? 2 : 0; }
+  /// Whether two groups with fp32 scales issue their MMAs in turn. Narrow tiles would then wait for decoding.
   constexpr bool takes_turns() const { return tokens >= 160; }
+  /// Whether x and w share their barriers, which saves instructions where a wide FP8 tile has none to spare.
+  constexpr bool has_one_ring() const { return is_fp8 && !is_light(); }
   constexpr int loader_threads() const { return is_light() ? 64 : kGroupThreads; }
   /// Columns of x in a stage: one or two slabs of 128 bytes, which is the width of the swizzle.
   constexpr int x_stage_cols() const { return is_light() || is_fp8 ? 128 : 64; }

@@ -8,6 +8,9 @@ constexpr double kMegabyte = 1e6;
 /// How much more decoding fp16 takes, by its instruction count. It is not fitted, because the sweep uses bf16.
 constexpr double kFp16Work = 1.4;
 
+/// Rounding NVFP4 must gain more than the estimates are off by.
+constexpr double kLeastGainToApproximate = 1.1;
+
 /// The slowest of several activities that overlap mostly hides the others.
 double overlapped(std::initializer_list<double> times) {
   double sum = 0;
@@ -78,6 +81,7 @@ class Estimator {
         crowding *
         overlapped({load / together * chunks * w_latency / (launch.w_stages - 1),
                     load / together * chunks * x_latency / x_lead,
+                    shape.is_fp8 ? load / together * chunks * model_.fp8_least_chunk : 0,
                     load * atoms * wgmma_atom(algorithm_.groups * algorithm_.ways * together),
                     static_cast<double>(launch.tiles * algorithm_.cluster()) * megabytes * costs_.l2_per_mb});
 
@@ -85,23 +89,28 @@ class Estimator {
     const double exchange = outputs * algorithm_.ways * costs_.exchange_per_token_and_group;
     const double ending =
         launch.stores_boxes ? outputs * costs_.store_per_token_and_group : exchange * std::ceil(load / together);
-    const double start =
-        (half_sm ? costs_.start_in_half_sm : costs_.start_in_whole_sm) + (together - 1) * costs_.start_of_second_block;
+    const double start = (half_sm ? costs_.start_in_half_sm : costs_.start_in_whole_sm) +
+                         (together - 1) * costs_.start_of_second_block +
+                         (algorithm_.is_pair ? model_.fp8_pair_start : 0);
     const double between_tiles = load / together * (costs_.tile + outputs * costs_.tile_per_token_and_group);
     const double idle_memory = half_sm ? costs_.idle_memory_in_half_sm : costs_.idle_memory_in_whole_sm;
     return overlapped({start + loops + between_tiles + ending, memory() + idle_memory});
   }
 
-  /// The passes over the operands that come before the kernel. Each reads about a byte for each value of x.
+  /// The passes over the operands that come before the kernel. A quantized x has about a byte for each value.
   double conversions() const {
-    const double x_bytes =
-        static_cast<double>(work_.batch * work_.m * work_.k) * (algorithm_.is_fp8() ? 2 : 1 + 2 * work_.terms);
-    return (work_.converts_x(algorithm_) ? model_.pass + x_bytes / kMegabyte * model_.memory_per_mb : 0) +
-           (work_.packs_w(algorithm_) ? model_.pass + 2 * memory() : 0);
+    const auto values = [&](int64_t rows) {
+      return static_cast<double>(work_.batch * rows * work_.k) / kMegabyte * model_.memory_per_mb;
+    };
+    const double x_bytes = (work_.stages_x ? 1 : 2) + (algorithm_.is_fp8() ? 1 : 2 * work_.terms);
+    const double share = algorithm_.is_fp8() ? model_.fp8_pass_share : 1;
+    const double x = model_.pass + (algorithm_.half_sm ? model_.pass_crowding : 0) + share * x_bytes * values(work_.m);
+    const double w = model_.pass + memory() + (algorithm_.folds_w ? share * values(work_.n) : memory());
+    return (work_.converts_x(algorithm_) ? x : 0) + (work_.converts_w(algorithm_) ? w : 0);
   }
 
  private:
-  bool is_fp4() const { return info(work_.format).codes_per_byte == 2; }
+  bool is_fp4() const { return !algorithm_.folds_w && info(work_.format).codes_per_byte == 2; }
   bool is_fp16() const { return work_.x_dtype == DType::kFloat16 && !algorithm_.is_fp8(); }
 
   double memory() const { return static_cast<double>(layout_.bytes(work_.batch)) / kMegabyte * model_.memory_per_mb; }
@@ -114,11 +123,15 @@ class Estimator {
     double issue = decoding * (is_fp4() ? costs_.issue_fp4 : costs_.issue_fp8);
     double latency = decoding * (is_fp4() ? costs_.latency_fp4 : costs_.latency_fp8);
     if (algorithm_.is_fp8()) {
-      const double weights = work_.format == Format::kMxfp8   ? model_.fp8_folding_weights
+      const double weights = algorithm_.folds_w               ? 0
+                             : work_.format == Format::kMxfp8 ? model_.fp8_folding_weights
                              : work_.format == Format::kNvfp4 ? model_.fp8_rounding_weights
                                                               : 0;
       issue += weights;
-      latency += weights + tokens * model_.fp8_latency_per_token;
+      const bool decodes = !algorithm_.folds_w && !info(work_.format).is_blockwise();
+      latency += weights + tokens * model_.fp8_latency_per_token +
+                 (WgmmaShape::of(algorithm_).parts(decodes) - 1) * model_.fp8_second_part;
+      mma += decodes ? issue * model_.fp8_decoding_share : 0;
     }
     // The FP8 kernel rescales every sum, but that is dear only where each token has its own scale.
     if (algorithm_.is_fp8() ? work_.fp8_x != Fp8Source::kFolded && !algorithm_.is_swapped
@@ -142,7 +155,9 @@ class Estimator {
 
 double CostModel::estimate(const Workload& work, const Algorithm& algorithm, const Gpu& gpu) const {
   const Estimator estimator(*this, work, algorithm, gpu);
-  return estimator.conversions() + (algorithm.kernel == Kernel::kStream ? estimator.stream() : estimator.wgmma());
+  const double time =
+      estimator.conversions() + (algorithm.kernel == Kernel::kStream ? estimator.stream() : estimator.wgmma());
+  return algorithm.is_fp8() && work.format == Format::kNvfp4 ? time * kLeastGainToApproximate : time;
 }
 
 }  // namespace blockscale

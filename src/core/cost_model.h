@@ -32,19 +32,28 @@ struct WgmmaCosts {
 /// Microseconds, as benchmarks/fit_planner.cpp fitted them to an H100 SXM. An "atom" is one warp's work on one.
 struct CostModel {
   double memory_per_mb = 0.311;
-  double pass = 1.13;  ///< a conversion, apart from its bytes
 
-  WgmmaCosts bits16{0.00225, 0.157, 0.189, 0.278, 0.247, 0.000507, 0.0012, 0.106,  0.684,   1.13,
-                    0.599,   1.62,  2.05,  1.47,  0.602, 0.0376,   0.749,  0.0014, 0.00604, 0.0111};
+  WgmmaCosts bits16{.mma_per_token = 0.00225,
+                    .issue_fp4 = 0.157,
+                    .issue_fp8 = 0.189,
+                    .latency_fp4 = 0.278,
+                    .latency_fp8 = 0.247,
+                    .rescale_per_token = 0.000507,
+                    .rescale_latency_per_token = 0.0012,
+                    .l2_per_mb = 0.106,
+                    .start_in_half_sm = 0.684,
+                    .start_in_whole_sm = 1.13,
+                    .start_of_second_block = 0.599,
+                    .idle_memory_in_half_sm = 1.62,
+                    .idle_memory_in_whole_sm = 2.05,
+                    .memory_latency = 1.47,
+                    .l2_latency = 0.602,
+                    .crowding_per_group = 0.0376,
+                    .tile = 0.749,
+                    .tile_per_token_and_group = 0.0014,
+                    .store_per_token_and_group = 0.00604,
+                    .exchange_per_token_and_group = 0.0111};
   double rescale_per_token_in_turns = 0.000313;
-
-  WgmmaCosts bits8{0.00125, 0.12, 0.06, 0.22, 0.15,  0.0003, 0.0006, 0.106,  0.684,   1.13,
-                   0.599,   1.62, 2.05, 1.47, 0.602, 0.0376, 0.749,  0.0014, 0.00604, 0.0111};
-  double fp8_latency_per_token = 0.0015;
-  double fp8_folding_weights = 0.07;  ///< added to an atom's issue and latency, for MXFP8
-  double fp8_rounding_weights = 0.1;  ///< the same for NVFP4
-  double fp8_pair_share = 0.5;        ///< of the time to load x
-  double fp8_pair_latency = 0.2;
 
   double stream_atom_fp4 = 0.286;  ///< two warps' worth, as two share a scheduler
   double stream_atom_fp8 = 0.394;
@@ -60,6 +69,40 @@ struct CostModel {
   double stream_idle_memory = 1.67;
   double stream_pass = 0.865;
   double stream_idle_memory_per_token = 0.021;
+
+  // From here on they come from the sweep of the FP8 kernels.
+  double pass = 1.47;            ///< a conversion, apart from its bytes
+  double pass_crowding = 0.748;  ///< added where the kernel's first loads delay the pass before it
+  double fp8_pass_share = 1.19;  ///< of the time that a fold's bytes take from memory
+  WgmmaCosts bits8{.mma_per_token = 0.00124,
+                   .issue_fp4 = 0.141,
+                   .issue_fp8 = 0.131,
+                   .latency_fp4 = 0.257,
+                   .latency_fp8 = 0.169,
+                   .rescale_per_token = 0.000659,
+                   .rescale_latency_per_token = 0.000281,
+                   .l2_per_mb = 0.117,
+                   .start_in_half_sm = 0.7,
+                   .start_in_whole_sm = 1.04,
+                   .start_of_second_block = 0.642,
+                   .idle_memory_in_half_sm = 0.745,
+                   .idle_memory_in_whole_sm = 1.78,
+                   .memory_latency = 1.48,
+                   .l2_latency = 0.444,
+                   .crowding_per_group = 0.0454,
+                   .tile = 0.609,
+                   .tile_per_token_and_group = 0.00216,
+                   .store_per_token_and_group = 0.00501,
+                   .exchange_per_token_and_group = 0.0125};
+  double fp8_latency_per_token = 0.000602;
+  double fp8_folding_weights = 0.112;   ///< added to an atom's issue and latency, for MXFP8
+  double fp8_rounding_weights = 0.157;  ///< the same for NVFP4
+  double fp8_pair_share = 0.442;        ///< of the time to load x
+  double fp8_pair_latency = 0.641;
+  double fp8_decoding_share = 0.255;  ///< of the issue time, which the MMAs do not hide
+  double fp8_pair_start = 0.576;
+  double fp8_second_part = 0.107;  ///< added to an atom's latency
+  double fp8_least_chunk = 0.123;  ///< how soon the loaders can request the next
 
   double estimate(const Workload& work, const Algorithm& algorithm, const Gpu& gpu) const;
 };

@@ -1,7 +1,7 @@
-// MX activations as the FP8 tensor cores take them.
+// An MX operand as the FP8 tensor cores take it with no decoding. Its rows are called tokens here, as it is usually x.
 //
-// Those sum 128 columns at a time, so the four blocks of a chunk are moved under one power of two: the same one for 16
-// rows where that keeps the numerical contract, else one for each row, else each block keeps its own.
+// Those sum 128 columns at a time, so the four blocks of a chunk are moved under one power of two: the same one for a
+// group of rows where that keeps the numerical contract, else one for each row, else each block keeps its own.
 #pragma once
 
 #include "core/prepared.h"
@@ -10,9 +10,14 @@ namespace blockscale {
 
 /// The scales of one chunk of one tile of x, in shared memory and in a `FoldedMatrix`. All are fp32.
 struct ScaleRecord {
-  /// What a group of 16 tokens holds if they have no scale in common.
+  /// What a group holds if its tokens have no scale in common.
   static constexpr float kByToken = -1;
   static constexpr float kByBlock = -2;
+  static constexpr float kHuge = -3;  ///< by block, and with an exponent above `kHugeExponent`
+  static constexpr int kHugeExponent = 127 + 64;
+
+  /// Of a folded x. Its records always have words for two groups.
+  BLOCKSCALE_HD static constexpr int group_tokens(int tokens) { return tokens > 128 ? tokens / 2 : tokens; }
 
   /// A word for each of up to 16 groups, then a word for each token with the scale of its first block, then one with
   /// those of the other three.
@@ -20,7 +25,7 @@ struct ScaleRecord {
   BLOCKSCALE_HD static constexpr int other_blocks(int tokens) { return kFirstBlock + 4 * tokens; }
   BLOCKSCALE_HD static constexpr int bytes(int tokens) { return kFirstBlock + 8 * tokens; }
 
-  /// Of a token's word. The four tokens of a group whose sums a lane holds lie together.
+  /// Of a token's word. The four of each 16 whose sums a lane holds lie together.
   BLOCKSCALE_HD static constexpr int offset(int token) {
     return 4 * ((token & -16) | (token & 6) << 1 | (token & 8) >> 2 | (token & 1));
   }

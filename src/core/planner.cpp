@@ -82,6 +82,11 @@ std::vector<Algorithm> candidates(const Workload& work, const Gpu& gpu) {
   if (is_blockwise && work.format == Format::kFp8_128x128 && work.m >= 2 * kGroupRows) {
     add_wgmma(work, gpu, {.kernel = Kernel::kWgmma8, .is_swapped = true}, kWgmma8Tokens, found);
   }
+  if (work.fp8_x != Fp8Source::kNone && !info(work.format).is_blockwise() && work.m >= 2 * kGroupRows) {
+    const auto widths =
+        std::ranges::subrange(std::ranges::find(kWgmma8Tokens, kLeastTokensToFoldWeights), kWgmma8Tokens.end());
+    add_wgmma(work, gpu, {.kernel = Kernel::kWgmma8, .is_swapped = is_blockwise, .folds_w = true}, widths, found);
+  }
   std::vector<std::pair<double, Algorithm>> timed;
   timed.reserve(found.size());
   for (const Algorithm& algorithm : found) timed.emplace_back(CostModel{}.estimate(work, algorithm, gpu), algorithm);

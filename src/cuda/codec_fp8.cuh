@@ -10,10 +10,12 @@
 namespace blockscale::gpu {
 
 /// What lane (g, t) reads for one block: the four registers of FP8, or the words of two FP4 cells.
-template <class E>
-struct BlockWords {
-  uint32_t word[E::kBits / 2];
+template <int Bits>
+struct BlockBits {
+  uint32_t word[Bits / 2];
 };
+template <class E>
+using BlockWords = BlockBits<E::kBits>;
 
 struct ScaledFragment {
   Fragment fragment;
@@ -45,12 +47,14 @@ __device__ inline uint32_t look_up(uint2 table, uint32_t selectors, uint32_t sig
   return magnitudes | (signs & 0x80808080);
 }
 
-/// The magnitudes of E2M1 times 2^exponent, as normal values of `T`. The first is zero for any exponent.
+/// The magnitudes of E2M1 times 2^(exponent + lift), as normal values of `T`. Each byte of `exponents` holds that
+/// exponent. The first magnitude is zero whatever they are.
 template <class T>
-__device__ inline uint2 fp4_table(int exponent) {
+__device__ inline uint2 fp4_table(uint32_t exponents, int lift) {
   constexpr uint32_t kHalfStep = 1U << (T::kMantissa - 1);
-  const uint32_t half = (exponent - 1 + T::kBias) << T::kMantissa;
-  return {half * 0x01010100 + kHalfStep * 0x03020000, half * 0x01010101 + kHalfStep * 0x07060504};
+  const uint32_t from_two =
+      (exponents << T::kMantissa) + ((lift + 1 + T::kBias) * 2 * 0x01010101 + 0x03020100) * kHalfStep;
+  return {(from_two << 8) - 0x03030400 * kHalfStep, from_two};
 }
 
 __device__ inline float2 block_scales(RawScales scales, int block) {
@@ -69,6 +73,14 @@ struct Fp8Codec<Blockwise> {
 
   __device__ Fragment folded(BlockWords<Blockwise> words, int /*block*/) const { return bits_as<Fragment>(words); }
   __device__ ScaledFragment bare(BlockWords<Blockwise> words, int block) const { return {folded(words, block), scale}; }
+};
+
+/// The encoding of a `FoldedMatrix`, whose rows are like blockwise ones unless a record says otherwise.
+struct Folded : Blockwise {};
+
+template <>
+struct Fp8Codec<Folded> : Fp8Codec<Blockwise> {
+  using Fp8Codec<Blockwise>::Fp8Codec;
 };
 
 /// Subtracts from each code's exponent how far its block's scale is below the largest of the four. That is exact down
@@ -138,8 +150,9 @@ struct Fp8Codec<Mxfp8> {
 template <>
 struct Fp8Codec<Mxfp4> {
   using Operand = E5M2;
-  static constexpr int kTopExponent = E5M2::kMaxExponent - E2M1::kMaxExponent;
-  static_assert(kTopExponent - Window<Mxfp4, Float16>::kSpan - 1 >= 1 - E5M2::kBias);
+  /// The least that leaves every value normal.
+  static constexpr int kTopExponent = 1 - E5M2::kBias - E2M1::kMinExponent + Window<Mxfp4, Float16>::kSpan;
+  static_assert(kTopExponent + E2M1::kMaxExponent <= E5M2::kMaxExponent);
 
   RawScales scales;
   int lifts[2];  ///< from a block's stored exponent to that of its table
@@ -151,12 +164,12 @@ struct Fp8Codec<Mxfp4> {
         scale{power_of_two(-127 - lifts[0]), power_of_two(-127 - lifts[1])} {}
 
   __device__ Fragment folded(BlockWords<Mxfp4> words, int block) const {
-    return decode(words, fp4_table<E5M2>(pick_bytes(scales.top, 0, 0x4440 + block) + lifts[0]),
-                  fp4_table<E5M2>(pick_bytes(scales.bottom, 0, 0x4440 + block) + lifts[1]));
+    return decode(words, fp4_table<E5M2>(pick_bytes(scales.top, 0, 0x1111 * block), lifts[0]),
+                  fp4_table<E5M2>(pick_bytes(scales.bottom, 0, 0x1111 * block), lifts[1]));
   }
 
   __device__ ScaledFragment bare(BlockWords<Mxfp4> words, int block) const {
-    return {decode(words, fp4_table<E5M2>(0), fp4_table<E5M2>(0)), block_scales(scales, block)};
+    return {decode(words, fp4_table<E5M2>(0, 0), fp4_table<E5M2>(0, 0)), block_scales(scales, block)};
   }
 
  private:

@@ -1,23 +1,24 @@
-// MX codes, or floats on their way to them, to a `FoldedMatrix`. A warp takes 16 rows of one chunk, and lane (g, t)
-// block t of rows g and g + 8.
+// Codes, or floats on their way to them, to a `FoldedMatrix`. A block takes one group of tokens in one chunk. A warp
+// takes 16 of its rows, and lane (g, t) block t of rows g and g + 8.
 #include "core/recipe.h"
 #include "cuda/codec_fp8.cuh"
+#include "cuda/convert/frame.cuh"
 #include "cuda/kernels.h"
 #include "cuda/runtime.h"
 
 namespace blockscale::gpu {
 namespace {
 
-constexpr int kWarps = 4;
+constexpr int kMaxWarps = 8;
 constexpr int kBlockWords = 8;
+constexpr int kMostDrop = Float16::kBias - 1;
 
 template <class Source>
 struct Params {
   Source source;
   FoldedMatrix x;
-  Order order;  ///< of the weights that x will meet
-  unsigned chunk_groups;
-  unsigned strips;  ///< in one matrix, with those that fill its last tile
+  Order order;      ///< that the other operand has
+  unsigned groups;  ///< in one matrix, with those that fill its last tile
   bool is_resident;
 };
 
@@ -66,40 +67,48 @@ struct Block {
   int exponent;  ///< that `pairs` are under now
   bool is_nan;
   int least;  ///< below this the codes would overflow
-  int most;   ///< above this FP4 would be rounded, and FP8 would move by more than 2^-10 of the block's largest value
+  int most;   ///< above this MXFP4 would be rounded, MXFP8 would move by more than 2^-10 of the block's largest value,
+              ///< and NVFP4 would turn subnormal
 
   template <class E>
-  __device__ explicit Block(const Quarter<E>& quarter)
-      : exponent(quarter.scales), is_nan(quarter.scales == E8M0::kNan) {
-    constexpr int kFp4Gain = E4M3::kMaxExponent - E2M1::kMaxExponent;
-    uint32_t any = 0;
+  __device__ explicit Block(const Quarter<E>& quarter) : is_nan(E::kIsMx && quarter.scales == E8M0::kNan) {
+    constexpr int kGain = std::is_same_v<E, Mxfp4> ? E4M3::kMaxExponent - E2M1::kMaxExponent : 0;
     __half2 peaks{};
 #pragma unroll
     for (int i = 0; i < kBlockWords; ++i) {
       uint32_t word = quarter.codes.word[i * E::kBits / 8];
-      any |= E::nonzero_codes(word);
       if constexpr (E::kBits == 4) {
         const uint32_t signs = pick_bytes(word << 4, word, i % 2 == 0 ? 0x5140 : 0x7362);
-        word = look_up(fp4_table<E4M3>(kFp4Gain), (word & 0x77777777) >> 16 * (i % 2), signs);
+        word = look_up(fp4_table<E4M3>(0, kGain), (word & 0x77777777) >> 16 * (i % 2), signs);
       }
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
-        pairs[2 * i + j] = __nv_cvt_fp8x2_to_halfraw2(word >> 16 * j, __NV_E4M3);
-        peaks = __hmax2(peaks, __habs2(pairs[2 * i + j]));
+        __half2& pair = pairs[2 * i + j];
+        pair = to_halves(word >> 16 * j);
+        if constexpr (E::kIsNvfp4) pair = __hmul2(pair, to_halves(pick_bytes(quarter.scales, 0, i / 4 * 0x11)));
+        peaks = __hmax2(peaks, __habs2(pair));
       }
     }
-    const int peak_exponent = (__half_as_ushort(__hmax(peaks.x, peaks.y)) >> Float16::kMantissa) - Float16::kBias;
-    most = exponent + (E::kBits == 4 ? E2M1::kMinExponent - E4M3::kMinExponent : max(peak_exponent, 0));
-    exponent -= E::kBits == 4 ? kFp4Gain : 0;
-    least = max(exponent, 0);
-    if (any == 0 || is_nan) {
+    const int peak = __half_as_ushort(__hmax(peaks.x, peaks.y));
+    const int peak_exponent = (peak >> Float16::kMantissa) - Float16::kBias;
+    exponent = E::kIsNvfp4 ? 127 : static_cast<int>(quarter.scales) - kGain;
+    if constexpr (E::kIsNvfp4) {
+      least = exponent + max(peak_exponent + 1 - E4M3::kMaxExponent, -kMostDrop);
+      most = exponent + peak_exponent + 2;
+    } else {
+      least = max(exponent, 0);
+      most = exponent + (E::kBits == 4 ? kGain + E2M1::kMinExponent - E4M3::kMinExponent : max(peak_exponent, 0));
+    }
+    if (peak == 0 || is_nan) {
       least = 0;
       most = 255;
     }
   }
 
+  __device__ static __half2 to_halves(uint32_t codes) { return __nv_cvt_fp8x2_to_halfraw2(codes, __NV_E4M3); }
+
   __device__ void store(int under, Order order, uint8_t* to) const {
-    const int drop = min(max(under - exponent, 0), Float16::kBias - 1);
+    const int drop = min(max(under - exponent, -kMostDrop), kMostDrop);
     const auto factor = bits_as<__half2>(both_halves(is_nan ? 0x7FFF : (Float16::kBias - drop) << Float16::kMantissa));
 #pragma unroll
     for (int step = 0; step < 2; ++step) {
@@ -114,32 +123,45 @@ struct Block {
 };
 
 template <class E, class Source>
-__global__ __launch_bounds__(kWarps * 32) void fold_kernel(const __grid_constant__ Params<Source> params) {
+__global__ __launch_bounds__(kMaxWarps * 32) void fold_kernel(const __grid_constant__ Params<Source> params) {
   const FoldedMatrix& x = params.x;
-  const unsigned strip = blockIdx.x / params.chunk_groups;
-  const AtomShare share{strip / params.strips, static_cast<int>(strip % params.strips),
-                        static_cast<int>(blockIdx.x % params.chunk_groups * kWarps + threadIdx.y),
-                        static_cast<int>(threadIdx.x)};
-  const unsigned tile_strips = x.tile_tokens / kStripRows;
+  __shared__ int4 needs[kMaxWarps];
+  const unsigned chunks = x.chunks();
+  const unsigned group = blockIdx.x / chunks;
+  const AtomShare share{group / params.groups, static_cast<int>(group % params.groups * blockDim.y + threadIdx.y),
+                        static_cast<int>(blockIdx.x % chunks), static_cast<int>(threadIdx.x)};
+  const bool is_halved = ScaleRecord::group_tokens(x.tile_tokens) < x.tile_tokens;
+  const int half_of_tile = is_halved ? group % 2 : 0;
+  const int first_token = (half_of_tile * blockDim.y + threadIdx.y) * kStripRows;
   uint8_t* record =
-      x.records + (int64_t{strip / tile_strips} * x.chunks() + share.chunk) * ScaleRecord::bytes(x.tile_tokens);
-  const int group = strip % tile_strips;
-  if (params.is_resident) cudaTriggerProgrammaticLaunchCompletion();
-  cudaGridDependencySynchronize();
-  cudaTriggerProgrammaticLaunchCompletion();
-  if (share.chunk >= x.chunks()) return;
+      x.records + (int64_t{is_halved ? group / 2 : group} * chunks + share.chunk) * ScaleRecord::bytes(x.tile_tokens);
+  convert::join_stream(params.is_resident);
 
-  Quarter<E> rows[2];
-  load_share(params.source, share, rows);
+  Quarter<E> rows[2] = {};
+  if (int64_t{share.strip} * kStripRows < x.shape.rows) load_share(params.source, share, rows);
   const Block blocks[2] = {Block(rows[0]), Block(rows[1])};
   const int of_row[2] = {quad_max(blocks[0].least), quad_max(blocks[1].least)};
-  const int of_group = __reduce_max_sync(~0U, max(of_row[0], of_row[1]));
-  const bool by_group = __all_sync(~0U, of_group <= min(blocks[0].most, blocks[1].most));
-  const bool by_token = __all_sync(~0U, of_row[0] <= blocks[0].most && of_row[1] <= blocks[1].most);
-  if (share.lane == 0) {
-    reinterpret_cast<float*>(record)[group] = by_group   ? E8M0::decode(of_group)
-                                              : by_token ? ScaleRecord::kByToken
-                                                         : ScaleRecord::kByBlock;
+  // The least and the most exponent that suit the whole group, and whether some row has none.
+  const auto merged = [](int least, int most, bool splits) {
+    return int4{__reduce_max_sync(~0U, least), __reduce_min_sync(~0U, most), __any_sync(~0U, splits)};
+  };
+  int4 need = merged(max(of_row[0], of_row[1]), min(blocks[0].most, blocks[1].most),
+                     of_row[0] > blocks[0].most || of_row[1] > blocks[1].most);
+  if (blockDim.y > 1) {
+    if (share.lane == 0) needs[threadIdx.y] = need;
+    __syncthreads();
+    need = needs[min(threadIdx.x, blockDim.y - 1)];
+    need = merged(need.x, need.y, need.z != 0);
+  }
+  const int of_group = need.x;
+  const bool is_huge = of_group > ScaleRecord::kHugeExponent;
+  const bool by_group = !is_huge && need.x <= need.y;
+  const bool by_token = !is_huge && need.z == 0;
+  if (threadIdx.y == 0 && share.lane < (is_halved ? 1 : 2)) {
+    reinterpret_cast<float*>(record)[half_of_tile + share.lane] = by_group   ? E8M0::decode(of_group)
+                                                                  : by_token ? ScaleRecord::kByToken
+                                                                  : is_huge  ? ScaleRecord::kHuge
+                                                                             : ScaleRecord::kByBlock;
   }
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -152,7 +174,7 @@ __global__ __launch_bounds__(kWarps * 32) void fold_kernel(const __grid_constant
     uint32_t others = share.t() == 0 ? 0 : scale >> ScaleRecord::shift(share.t());
     others |= __shfl_xor_sync(~0U, others, 1);
     others |= __shfl_xor_sync(~0U, others, 2);
-    uint8_t* token = record + ScaleRecord::offset(group * kStripRows + share.g() + 8 * half);
+    uint8_t* token = record + ScaleRecord::offset(first_token + share.g() + 8 * half);
     if (share.t() == 0) *reinterpret_cast<uint32_t*>(token + ScaleRecord::kFirstBlock) = scale;
     if (share.t() == 1) *reinterpret_cast<uint32_t*>(token + ScaleRecord::other_blocks(x.tile_tokens)) = others;
   }
@@ -160,13 +182,17 @@ __global__ __launch_bounds__(kWarps * 32) void fold_kernel(const __grid_constant
 
 }  // namespace
 
-void fold(const std::variant<QuantizedMatrix, Quantizing>& source, const FoldedMatrix& x, Order order, const Gpu& gpu,
-          Stream stream) {
-  const auto chunk_groups = static_cast<unsigned>(ceil_div(x.chunks(), kWarps));
-  const auto strips = static_cast<unsigned>(x.tiles() * x.tile_tokens / kStripRows);
-  const Grid grid{dim3(x.shape.batch * strips * chunk_groups), dim3(32, kWarps)};
+void fold(const std::variant<QuantizedMatrix, PreparedMatrix, Quantizing>& source, const FoldedMatrix& x, Order order,
+          const Gpu& gpu, Stream stream) {
+  const int tokens = ScaleRecord::group_tokens(x.tile_tokens);
+  const auto groups = static_cast<unsigned>(x.tiles() * x.tile_tokens / tokens);
+  const Grid grid{dim3(x.shape.batch * groups * x.chunks()), dim3(32, tokens / kStripRows)};
+  const bool is_resident = int64_t{grid.blocks.x} * grid.threads.y <= 8 * gpu.sms;
   const auto run = [&]<class Source>(const Source& from) {
-    const Params<Source> params{from, x, order, chunk_groups, strips, grid.blocks.x <= gpu.sms && !knob("LATE")};
+    const Params<Source> params{from, x, order, groups, is_resident};
+    if constexpr (!std::is_same_v<Source, Quantizing>) {
+      if (from.format == Format::kNvfp4) return launch<fold_kernel<Nvfp4, Source>>(grid, params, stream);
+    }
     from.format == Format::kMxfp4 ? launch<fold_kernel<Mxfp4, Source>>(grid, params, stream)
                                   : launch<fold_kernel<Mxfp8, Source>>(grid, params, stream);
   };

@@ -11,9 +11,9 @@ namespace blockscale::gpu {
 void pack(const WeightMatrix& source, const PreparedMatrix& w, Stream stream);
 void unpack(const PreparedMatrix& w, const QuantizedMatrix& q, Stream stream);
 
-/// From MXFP8 or MXFP4. The columns of each 16 are put in the `order` of the weights.
-void fold(const std::variant<QuantizedMatrix, Quantizing>& source, const FoldedMatrix& x, Order order, const Gpu& gpu,
-          Stream stream);
+/// From MXFP8 or MXFP4, or with rounding from stored NVFP4. The columns of each 16 are put in `order`.
+void fold(const std::variant<QuantizedMatrix, PreparedMatrix, Quantizing>& source, const FoldedMatrix& x, Order order,
+          const Gpu& gpu, Stream stream);
 
 /// The result when K is zero.
 void write_empty_sums(const Output& output, Stream stream);
@@ -22,12 +22,12 @@ void write_empty_sums(const Output& output, Stream stream);
 void fence(Stream stream);
 const void* empty_kernel();
 
-using TokenMatrix = std::variant<Matrix, QuantizedMatrix, FoldedMatrix>;
+using Operand = std::variant<Matrix, QuantizedMatrix, PreparedMatrix, FoldedMatrix>;
 
 /// A multiplication whose operands the chosen kernel can read as they are.
 struct Multiplication {
-  TokenMatrix x;
-  WeightMatrix w;
+  Operand x;
+  Operand w;
   Output output;
   Workload work;  ///< `prepared` says that `w` was finished before a fence, so it may be read early
   Algorithm algorithm;
@@ -47,10 +47,5 @@ void with_tokens(int tokens, Function function) {
     ((Tiles[I] == tokens ? function(std::integral_constant<int, Tiles[I]>()) : void()), ...);
   }(std::make_index_sequence<Tiles.size()>());
 }
-
-inline int knob(const char* name) {
-  const char* v = getenv(name);
-  return v ? atoi(v) : 0;
-}  // TEMP
 
 }  // namespace blockscale::gpu

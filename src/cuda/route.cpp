@@ -12,6 +12,10 @@ namespace {
 constexpr int64_t kPanelBytes = int64_t{128} << 20;
 constexpr int64_t kPanelRows = 256;
 
+/// The FP8 kernel finds the fp32 scales of a tile's rows by 32-bit offsets, also within a prepared weight.
+constexpr int64_t kMostScalePitch = 1 << 22;
+constexpr int64_t kMostFp8Cols = 1 << 24;
+
 /// Whether TMA can move boxes of a matrix.
 bool has_boxes(const void* data, int element_bytes, Shape shape, Strides strides) {
   const bool repeats = (shape.rows > 1 && strides.row == 0) || (shape.batch > 1 && strides.batch == 0);
@@ -25,7 +29,8 @@ bool has_boxes(const QuantizedMatrix& q) { return has_boxes(q.codes, 1, q.shape,
 
 /// Whether the FP8 kernel can read an operand in its standard layout.
 bool has_fp8_boxes(const QuantizedMatrix& q) {
-  return info(q.format).is_blockwise() && q.layout == ScaleLayout::kLinear && has_boxes(q);
+  return info(q.format).is_blockwise() && q.layout == ScaleLayout::kLinear && has_boxes(q) &&
+         q.scale_strides.row <= kMostScalePitch;
 }
 
 /// The same for the streaming kernel, which copies byte scales in aligned words.
@@ -40,6 +45,7 @@ bool can_stream(const QuantizedMatrix& w) {
 bool is_foldable(std::optional<Format> format) { return format == Format::kMxfp8 || format == Format::kMxfp4; }
 
 Fp8Source fp8_source(const Problem& problem) {
+  if (problem.w_shape().cols > kMostFp8Cols) return Fp8Source::kNone;
   if (problem.approximate && problem.format() == Format::kNvfp4) return Fp8Source::kFolded;
   if (order_for(problem.format(), problem.x_format()) != Order::k8Bit) return Fp8Source::kNone;
   if (is_foldable(problem.x_format())) return Fp8Source::kFolded;
@@ -100,7 +106,7 @@ void for_each_panel(int64_t size, int64_t step, Function function) {
 Range matrices_of(Shape operand, Range batches) { return operand.batch == 1 ? Range{0, 1} : batches; }
 
 void launch_kernel(const Multiplication& job, Stream stream) {
-  with_encoding(job.work.format, [&]<class E>(E) {
+  with_encoding(job.work.seen_by(job.algorithm).format, [&]<class E>(E) {
     if constexpr (!std::is_same_v<E, Mxfp8E5m2>) {
       if (job.algorithm.is_fp8()) return multiply_fp8<E>(job, stream);
     }
@@ -115,7 +121,7 @@ Route::Route(const Problem& problem, std::string_view algorithm)
   work_ = workload_of(problem);
   if (work_.k == 0) return;
   algorithm_ = algorithm.empty() ? plan(work_, gpu_) : find(algorithm);
-  if (work_.converts_x(algorithm_) || work_.packs_w(algorithm_)) choose_panels();
+  if (work_.converts_x(algorithm_) || work_.converts_w(algorithm_)) choose_panels();
 }
 
 std::vector<std::string> Route::algorithms() const {
@@ -131,7 +137,7 @@ void Route::run(void* workspace, Stream stream) const {
   auto* scratch = static_cast<char*>(workspace);
   for_each_panel(work_.batch, panel_.batch, [&](Range batches) {
     for_each_panel(work_.n, panel_.cols, [&](Range cols) {
-      const WeightMatrix w = weight_panel(batches, cols, scratch, stream);
+      const Operand w = weight_panel(batches, cols, scratch, stream);
       for_each_panel(work_.m, panel_.rows, [&](Range rows) {
         Multiplication job{{}, w, problem_.output.slice(batches, rows, cols), work_, algorithm_, &gpu_};
         job.work.batch = batches.count;
@@ -185,7 +191,8 @@ void Route::choose_panels() {
   };
   const Order order = work_.layout(algorithm_).order;
   const auto w_bytes = [&](int64_t rows) {
-    return work_.packs_w(algorithm_) ? PreparedLayout::of(work_.format, rows, work_.k, order).bytes(1) : 0;
+    if (algorithm_.folds_w) return FoldedMatrix{{1, rows, work_.k}, folded_rows()}.bytes();
+    return work_.converts_w(algorithm_) ? PreparedLayout::of(work_.format, rows, work_.k, order).bytes(1) : 0;
   };
   const int64_t x_matrices = problem_.x_shape().batch;
   const int64_t w_matrices = problem_.w_shape().batch;
@@ -195,18 +202,24 @@ void Route::choose_panels() {
   scratch_.packed = std::min(w_matrices, panel_.batch) * w_bytes(panel_.cols);
 }
 
-WeightMatrix Route::weight_panel(Range batches, Range rows, char* workspace, Stream stream) const {
+Operand Route::weight_panel(Range batches, Range rows, char* workspace, Stream stream) const {
   batches = matrices_of(problem_.w_shape(), batches);
   const auto w = std::visit([&](const auto& whole) { return WeightMatrix(whole.slice(batches, rows)); }, problem_.w);
-  if (!work_.packs_w(algorithm_)) return w;
-  const auto packed = PreparedMatrix::at(workspace + scratch_.total() - scratch_.packed, work_.format,
-                                         {batches.count, rows.count, work_.k}, work_.layout(algorithm_).order, {});
+  if (!work_.converts_w(algorithm_)) return std::visit([](const auto& part) { return Operand(part); }, w);
+  const Shape shape{batches.count, rows.count, work_.k};
+  const Order order = work_.layout(algorithm_).order;
+  workspace += scratch_.total() - scratch_.packed;
+  if (algorithm_.folds_w) {
+    const auto folded = FoldedMatrix::at(workspace, shape, folded_rows());
+    std::visit([&](const auto& part) { fold(part, folded, order, gpu_, stream); }, w);
+    return folded;
+  }
+  const auto packed = PreparedMatrix::at(workspace, work_.format, shape, order, {});
   pack(w, packed, stream);
   return packed;
 }
 
-TokenMatrix Route::activation_panel(Range batches, Range rows, Factor& row_scale, char* workspace,
-                                    Stream stream) const {
+Operand Route::activation_panel(Range batches, Range rows, Factor& row_scale, char* workspace, Stream stream) const {
   batches = matrices_of(problem_.x_shape(), batches);
   const Shape shape{batches.count, rows.count, work_.k};
   std::variant<Matrix, QuantizedMatrix, Quantizing> source;

@@ -29,12 +29,13 @@ class Route {
   Algorithm find(std::string_view name) const;
   int terms() const { return algorithm_.is_fp8() ? 1 : work_.terms; }
   int64_t staged_cols() const { return round_up(work_.k, kAtomCols) * terms(); }
+  int folded_rows() const { return algorithm_.is_swapped ? algorithm_.tokens : algorithm_.groups * kGroupRows; }
   Scratch x_scratch(int64_t matrices, int64_t rows) const;
   void choose_panels();
 
-  WeightMatrix weight_panel(Range batches, Range rows, char* workspace, Stream stream) const;
+  Operand weight_panel(Range batches, Range rows, char* workspace, Stream stream) const;
   /// Sets `row_scale` if that is derived.
-  TokenMatrix activation_panel(Range batches, Range rows, Factor& row_scale, char* workspace, Stream stream) const;
+  Operand activation_panel(Range batches, Range rows, Factor& row_scale, char* workspace, Stream stream) const;
 
   const Problem& problem_;
   const Gpu& gpu_;

@@ -272,7 +272,7 @@ def one_of_each_kernel(x, w, bias=None, **keywords):
     names, kinds = bs.algorithms(x, w, bias, **keywords), {}
     has_fp8 = any(map(is_fp8, names))
     for name in names:
-        kind = (name.split("x")[0], *(word in name for word in ("split", "ways", "pair", "swapped")))
+        kind = (name.split("x")[0], *(word in name for word in ("split", "ways", "pair", "swapped", "folded")))
         kinds.setdefault(name.split("_")[0] if has_fp8 and not is_fp8(name) else kind, name)
     return list(kinds.values()) or [None]
 

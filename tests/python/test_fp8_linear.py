@@ -53,7 +53,9 @@ def test_which_pairings_have_fp8_kernels(x_format, format):
                 assert not all(map(is_fp8, names)), (label, m, names)
                 assert len(set(names)) == len(names), (label, m, names)
                 for name in filter(is_fp8, names):
-                    assert re.fullmatch(r"wgmma8_\d+x\d+(_ways\d+)?(_split\d+)?(_half)?(_pair)?(_swapped)?", name)
+                    assert re.fullmatch(
+                        r"wgmma8_\d+x\d+(_ways\d+)?(_split\d+)?(_half)?(_pair)?(_swapped)?(_folded)?", name
+                    )
 
 
 @pytest.mark.gpu

@@ -121,6 +121,13 @@ def test_a_small_block_beside_a_huge_one_is_not_lost(pair, side, vary, device):
     check(*in_order(side, q, from_codes(torch.eye(k, device=device), pair[1 - side])))
 
 
+def range_of_x(algorithm, x_format, w_format):
+    """As docs/numerics.md states it."""
+    if not is_fp8(algorithm):
+        return 2.0**-100, 2.0**105
+    return 0, 2.0**96 if x_format in BLOCKWISE and w_format == "mxfp4" else torch.inf
+
+
 @pytest.mark.parametrize(
     ("pair", "side"),
     [(pair, side) for pair in FP8_PAIRS for side in (0, 1) if pair[0] == pair[1] or pair[side] == "fp8_128x128"],
@@ -134,11 +141,11 @@ def test_every_code_with_every_scale(pair, side, first, last, other_exponent, de
     x, w = in_order(side, q, shifted(from_codes(picks, pair[1 - side]), other_exponent))
     answer = values(x) @ values(w).T
     answer = answer.where(answer.isfinite(), torch.nan).float()
-    # The 16-bit kernels expand x to bf16, which has a narrower range.
     size = values(x).abs().amax(1, keepdim=True)
-    beyond_bf16 = size.isfinite() & (size != 0) & ((size < 2.0**-100) | (size >= 2.0**105))
     for name, y in every_fp8_way(x, w):
-        check_equal(y if is_fp8(name) or device == "cpu" else answer.to(y.dtype).where(beyond_bf16, y), answer, name)
+        least, most = range_of_x(name, x.format, w.format) if device == "cuda" else (0, torch.inf)
+        is_beyond = size.isfinite() & (size != 0) & ((size < least) | (size >= most))
+        check_equal(answer.to(y.dtype).where(is_beyond, y), answer, name)
 
 
 @pairs
@@ -154,9 +161,11 @@ def test_zero_blocks_may_have_any_scale(pair, side, device, m):
     finite = scale_samples(format, device)[:255]
     q = like(q, scales=finite[torch.randint(0, 255, is_zero.shape, device=device)].where(is_zero, q.scales))
     x, w = in_order(side, q, shifted(small_integers((other_rows, 672), pair[1 - side], device), -2))
-    answer = values(x) @ values(w).T
+    expected = Expected(x, w)
     for name, y in every_fp8_way(x, w):
-        check_equal(y, answer, name)
+        # A 16-bit kernel rounds its sums where the significand of an fp32 scale changes.
+        is_exact = is_fp8(name) or w.format not in BLOCKWISE
+        check_equal(y, expected.answer, name) if is_exact else expected.check(y, name)
 
 
 def spoil(q):

@@ -67,6 +67,9 @@ struct Ring {
     stages = uniform(stages);
   }
 
+  /// A zero that the compiler cannot see through.
+  __device__ int unknown_zero() const { return stages >> 31; }
+
   __device__ uint8_t* stage() const { return data + position.stage * stage_bytes; }
   __device__ FullBarrier& full() const { return barriers.full[position.stage]; }
 
@@ -86,10 +89,21 @@ struct Ring {
     if (cute::elect_one_sync()) barriers.empty[stage].arrive();
   }
 
+  /// The same, with no branch.
+  __device__ void release_if(bool wanted, int stage) const {
+    asm volatile(
+        "{ .reg .pred p, q; elect.sync _|p, ~0; setp.ne.and.b32 q, %1, 0, p; @q mbarrier.arrive.shared::cta.b64 _, "
+        "[%0]; }"
+        :
+        : "r"(cute::cast_smem_ptr_to_uint(barriers.empty) + 8 * stage), "r"(static_cast<int>(wanted))
+        : "memory");
+  }
+
   /// For a ring whose readers are counted in threads. Releases the current stage once the loads that `loaded` depends
-  /// on have returned, which is quicker than a fence. The ring must be pinned, so that the compiler cannot know that
-  /// the mask is zero.
-  __device__ void release_by_lane(uint32_t loaded = 0) { barriers.empty[advance() + (loaded & stages >> 31)].arrive(); }
+  /// on have returned, which is quicker than a fence. The ring must be pinned.
+  __device__ void release_by_lane(uint32_t loaded = 0) {
+    barriers.empty[advance() + (loaded & unknown_zero())].arrive();
+  }
 
   /// Run by a warp whose loads from the current stage may still be queued.
   __device__ void finish_reading() {
@@ -98,6 +112,17 @@ struct Ring {
     release(advance());
   }
 };
+
+/// Asks both barriers at once, as each takes about 50 clocks to answer.
+__device__ inline void wait_until_full(const Ring& a, const Ring& b) {
+  asm volatile(
+      "{ .reg .pred p, q; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;\n"
+      "mbarrier.try_wait.parity.shared::cta.b64 q, [%2], %3; and.pred p, p, q; @!p bra AGAIN; }"
+      :
+      : "r"(cute::cast_smem_ptr_to_uint(&a.full())), "r"(a.position.phase), "r"(cute::cast_smem_ptr_to_uint(&b.full())),
+        "r"(b.position.phase)
+      : "memory");
+}
 
 /// Limits the stages that a loader has in flight.
 class Pacer {

@@ -10,43 +10,50 @@
 namespace blockscale::gpu {
 
 template <class T>
-__device__ inline uint32_t finish_pair(Column column, float even, float odd) {
-  if constexpr (std::is_same_v<T, BFloat16>) {
-    return bits_as<uint32_t>(__floats2bfloat162_rn(column.apply(even), column.apply(odd)));
-  } else {
-    return bits_as<uint32_t>(__floats2half2_rn(column.apply(even), column.apply(odd)));
-  }
+__device__ inline uint32_t narrow_pair(float even, float odd) {
+  const float values[2] = {even, odd};
+  return T::encode_word(values);
 }
 
 /// Applies the scale of each token, and in a swapped tile its bias, which must follow the scales of `pair`.
 template <int Tokens>
-__device__ __forceinline__ void apply_tokens(TileSums<Tokens>& own, Column (&pair)[2], const Output& output,
+__device__ __forceinline__ void apply_tokens(float (&sums)[Tokens / 2], Column (&pair)[2], const Output& output,
                                              const Matrix& bias, Tile tile) {
+  constexpr int kLoads = ceil_div(Tokens, 32);
   const int lane = threadIdx.x % 32;
-  Column tokens[ceil_div(Tokens, 32)];
+  const auto token = [&](int i) {
+    return min(tile.first_token + 32 * i + lane, static_cast<int>(output.out.shape.rows) - 1);
+  };
+  Column tokens[kLoads];
 #pragma unroll
-  for (int i = 0; i < ceil_div(Tokens, 32); ++i) {
-    const int token = min(tile.first_token + 32 * i + lane, static_cast<int>(output.out.shape.rows) - 1);
-    tokens[i] = {output.row_scale.varies_by_row() ? output.row_scale.at(tile.batch, token) : 1,
-                 bias.data != nullptr ? bias.load(tile.batch, 0, token) : 0};
+  for (int i = 0; i < kLoads; ++i)
+    tokens[i] = {output.row_scale.varies_by_row() ? output.row_scale.at(tile.batch, token(i)) : 1, 0};
+  if (bias.data != nullptr) {
+    with_float_type(bias.dtype, [&]<class T>(T) {
+      using Bits = std::conditional_t<T::kBits == 32, uint32_t, uint16_t>;
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i)
+        tokens[i].bias = T::decode(static_cast<const Bits*>(bias.data)[bias.strides.offset(tile.batch, 0, token(i))]);
+    });
   }
 #pragma unroll
   for (int i = 0; i < Tokens / 4; ++i) {
     const int from = i / 2 % 4 * 8 + lane % 4 * 2 + i % 2;
-    const Column token{__shfl_sync(~0U, tokens[i / 8].scale, from), __shfl_sync(~0U, tokens[i / 8].bias, from)};
-    float* sums = own.sums + i / 2 * 4 + i % 2;
-    sums[0] = fmaf(sums[0] * own.factor.x * token.scale, pair[0].scale, token.bias);
-    sums[2] = fmaf(sums[2] * own.factor.y * token.scale, pair[1].scale, token.bias);
+    const Column own{__shfl_sync(~0U, tokens[i / 8].scale, from), __shfl_sync(~0U, tokens[i / 8].bias, from)};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float& sum = sums[i / 2 * 4 + 2 * half + i % 2];
+      sum = fmaf(sum * own.scale, pair[half].scale, own.bias);
+    }
   }
-  own.factor = {1, 1};
   pair[0].scale = pair[1].scale = 1;
 }
 
 /// Writes a warp's finished 16-bit outputs into its group's slab, swizzled, which TMA then stores. The slab is a row of
 /// 64 columns for each token or, `by_columns`, boxes with a row of some tokens for each column.
 template <class T, class Config>
-__device__ __forceinline__ void write_slab(const TileSums<Config::kTokens>& own, const Column (&pair)[2], int warp,
-                                           bool by_columns, uint8_t* slab) {
+__device__ __forceinline__ void write_slab(const float (&sums)[Config::kSums], int warp, bool by_columns,
+                                           uint8_t* slab) {
   constexpr int kBoxBytes = 2 * Config::kShape.column_box_tokens();
   // One stmatrix takes four 8x8 blocks: the top and bottom rows of two groups of 8 tokens.
   const int lane = threadIdx.x % 32;
@@ -57,10 +64,7 @@ __device__ __forceinline__ void write_slab(const TileSums<Config::kTokens>& own,
   for (int i = 0; i < Config::kTokens / 16; ++i) {
     uint32_t blocks[4];
 #pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      const float factor = j % 2 == 0 ? own.factor.x : own.factor.y;
-      blocks[j] = finish_pair<T>(pair[j % 2], own.sums[8 * i + 2 * j] * factor, own.sums[8 * i + 2 * j + 1] * factor);
-    }
+    for (int j = 0; j < 4; ++j) blocks[j] = narrow_pair<T>(sums[8 * i + 2 * j], sums[8 * i + 2 * j + 1]);
     if constexpr (kBoxBytes > 0) {
       uint8_t* cell = slab + 32 * i / kBoxBytes * kBoxBytes * kGroupRows + (column_cell ^ 32 * i % kBoxBytes);
       if (by_columns)
@@ -196,7 +200,8 @@ class Exchange {
     const int tokens = min(static_cast<int>(out.shape.rows) - tile.first_token, Config::kTokens) - g;
     const int ends[2] = {pinned(n < out.shape.cols ? tokens : 0), pinned(n + 8 < out.shape.cols ? tokens : 0)};
     for_each_sum<std::clamp(Config::kTokens / 16, 1, 4)>([&](int group, float4 sum) {
-      uint32_t blocks[2] = {finish_pair<T>(pair[0], sum.x, sum.y), finish_pair<T>(pair[1], sum.z, sum.w)};
+      uint32_t blocks[2] = {narrow_pair<T>(pair[0].apply(sum.x), pair[0].apply(sum.y)),
+                            narrow_pair<T>(pair[1].apply(sum.z), pair[1].apply(sum.w))};
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         cute::SM75_U32x1_MOVM_T::copy(blocks[half], blocks[half]);

@@ -3,50 +3,55 @@
 // The FP8 tensor cores keep only about 13 bits of a sum, so each chunk is summed afresh, then scaled and added to the
 // totals in fp32. Wide tiles do that for half their tokens at a time, with the same fragments. Meanwhile the other
 // warpgroups have the tensor cores.
+//
+// While those run, a warp issues only about one instruction in three clocks, so the additions alone take most of the
+// other group's turn. All else is therefore done under the warp's own MMAs, and no branch lies between one wait for
+// them and the next issue: each way of scaling has a loop of its own.
 #pragma once
+
+#include <numeric>
 
 #include "cuda/codec_fp8.cuh"
 #include "cuda/sm90/wgmma_tile.cuh"
-
-#ifndef BATCH
-#define BATCH 1
-#endif
 
 namespace blockscale::gpu {
 
 template <class Config>
 class Fp8WarpTile;
 
-template <class Encoding, int Tokens>
+template <class Encoding, Scaling XScaling, int Tokens>
 struct Fp8Config : TileConfig<Encoding, WgmmaShape{Tokens, true}> {
   using Tile = Fp8WarpTile<Fp8Config>;
   using Decode = Fp8Codec<Encoding>;
-  static constexpr bool kTakesTurns = WgmmaShape{Tokens}.takes_turns();
-  static constexpr int kParts = WgmmaShape{Tokens, true}.parts();
+  static constexpr Scaling kScaling = XScaling;
+  static constexpr bool kTakesTurns = false;
+
+  /// Blockwise and folded codes need no decoding, so the tensor cores read them from shared memory too.
+  static constexpr bool kDecodes = !Encoding::kIsBlockwise;
+  /// Whether the loop turns while its last MMAs run, so that its first turn adds zeros. That gains 3% at these widths
+  /// and loses at the others. With a second loop beside it, ptxas would serialise the MMAs.
+  static constexpr bool kRotates = !kDecodes && XScaling != Scaling::kAsRecorded && Tokens % 128 == 0;
+  static constexpr int kParts = WgmmaShape{Tokens, true}.parts(kDecodes);
   static constexpr int kPartTokens = Tokens / kParts;
+  /// Tokens that share a scale, when they are scaled by group. A swapped tile need not start at a block of w.
+  static constexpr int kGroupTokens =
+      XScaling == Scaling::kAsRecorded ? ScaleRecord::group_tokens(Tokens) : std::gcd(kPartTokens, 128);
+
+  /// Whether the loader copies the scales of w one by one, and how many tokens share each that it copies of x.
+  static constexpr bool kGathersW = std::is_same_v<Encoding, Blockwise>;
+  static constexpr int kGatheredTokens = XScaling == Scaling::kAsRecorded ? 0
+                                         : XScaling == Scaling::kByToken  ? 1
+                                                                          : kGroupTokens;
 
   static constexpr bool kHasRowTops = Encoding::kBits == 4;
   static constexpr int kFixedTop = 0;
-  static constexpr bool kReadsStates = !Encoding::kIsBlockwise;
+  static constexpr bool kReadsStates = kDecodes;
   static constexpr bool kHasWideRows = std::is_same_v<Encoding, Mxfp4>;
-
-  /// Blocks decoded and issued together. The tensor cores run one batch while the warp decodes the next.
-  static constexpr int kBatchBlocks = Encoding::kIsBlockwise || Tokens <= 64 ? 4 : BATCH;
 
   using Operand =
       std::conditional_t<std::is_same_v<typename Decode::Operand, E4M3>, cute::float_e4m3_t, cute::float_e5m2_t>;
-  using Mma = RegisterMma<Operand, cute::float_e4m3_t, kPartTokens, 32>;
-};
-
-/// The coarsest way in which a `ScaleRecord` gives the scales of a chunk of x.
-enum class Scaling : int { kByGroup, kByToken, kByBlock, kAsRecorded };
-
-/// Where a warp finds the scales of a chunk.
-struct Fp8Scales {
-  const uint8_t* records;  ///< one for each stage of x
-  int w_offset;            ///< from the warp's codes to the scale of its first row
-  int w_bytes;             ///< after which the scales of its rows repeat
-  Scaling x_scaling;
+  using Mma = std::conditional_t<kDecodes, RegisterMma<Operand, cute::float_e4m3_t, kPartTokens, 32>,
+                                 SharedMma<Operand, cute::float_e4m3_t, kPartTokens, 32>>;
 };
 
 template <class Config>
@@ -54,85 +59,31 @@ class Fp8WarpTile : public TileSums<Config::kTokens> {
  public:
   using E = typename Config::E;
   using Decode = typename Config::Decode;
-  using Turns = GroupTurns<Config::kTakesTurns>;
 
-  /// `is_wide` says that some row of the warpgroup cannot be folded.
-  __device__ void multiply(Ring& w, Ring& x, int chunks, const Fp8Scales& scales, uint32_t tops, bool is_wide,
-                           Turns turns) {
-    const Reader reader(scales, is_wide);
-    Scaling next = reader.wait(w, x);
-    Loaded loaded = reader.load(w.stage());
-    int x_in_use = -1;
-#pragma unroll 1
-    for (int left = chunks - 1; left >= 0; --left) {
-      const Decode decode(loaded.scales, tops);
-      const uint32_t slab = cute::cast_smem_ptr_to_uint(x.stage());
-      const uint8_t* record = reader.record(x);
-      const Scaling scaling = next;
-      const int x_before = x_in_use;
-      x_in_use = x.advance();
-      float partial[kPartSums];
-
-      if (scaling == Scaling::kByBlock) [[unlikely]] {
-        for (int part = 0; part < kParts; ++part) {
-          turns.wait();
-          turns.pass();
-        }
-        add_by_block(reader, w.stage(), decode, slab, record, partial);
-        w.finish_reading();
-        if (x_before >= 0) x.release(x_before);
-        if (left > 0) {
-          next = reader.wait(w, x);
-          loaded = reader.load(w.stage());
-        }
-        continue;
-      }
-
-      Fragment a[kBlocks];
-#pragma unroll
-      for (int part = 0; part < kParts; ++part) {
-#pragma unroll
-        for (int block = 0; block < kBlocks; ++block) {
-          if (part == 0 && block % Config::kBatchBlocks == 0) {
-#pragma unroll
-            for (int i = block; i < block + Config::kBatchBlocks; ++i)
-              a[i] = in_registers(decode.folded(loaded.blocks[i], i));
-          }
-          if (block == 0) turns.wait();
-          if (block % (part == 0 ? Config::kBatchBlocks : kBlocks) == 0) cute::warpgroup_arrive();
-          issue<Mma>(a[block], slab_descriptor(slab, part * kPartBytes + 32 * block), partial, block > 0);
-        }
-        cute::warpgroup_commit_batch();
-        turns.pass();
-        if (part == 0) {
-          // These MMAs have waited for every load from both stages.
-          w.release(w.advance());
-          if (x_before >= 0) x.release(x_before);
-        }
-        const bool looks_ahead = part == kParts - 1 && left > 0;
-        if (looks_ahead) next = reader.wait(w, x);
-        const int first = part * kPartGroups;
-        const float4 first_scales =
-            load_now(scaling == Scaling::kByGroup ? record + first / 4 * 16 : reader.tokens(record, first));
-        finish_mmas(partial);
-        if (looks_ahead) loaded = reader.load(w.stage());
-        if (scaling == Scaling::kByGroup) {
-          float4 four = first_scales;
-          float4 following;
-          add(part, partial, decode.scale, [&](int group) {
-            if (group != first && group % 4 == 0) four = following;
-            if ((group == first || group % 4 == 0) && group / 4 * 4 + 4 < first + kPartGroups)
-              following = load_now(record + group / 4 * 16 + 16);
-            const float own = group % 4 == 0 ? four.x : group % 4 == 1 ? four.y : group % 4 == 2 ? four.z : four.w;
-            return float4{own, own, own, own};
-          });
+  /// `records` has one for each stage of x.  `is_wide` says
+  /// that some row of the warpgroup cannot be folded.
+  __device__ __forceinline__ void multiply(Ring& w, Ring& x, int chunks, const uint8_t* records, RowScales w_scales,
+                                           uint32_t tops, bool is_wide) {
+    Cursor at(w, x, chunks, records, w_scales, tops);
+    at.open();
+    if (kDefersRows && !is_wide) this->factor = at.decode.scale;
+    if constexpr (Config::kScaling != Scaling::kAsRecorded && !E::kIsMx) {
+      run<Config::kScaling>(at);
+    } else {
+      do {
+        if (kIsRecorded && __all_sync(~0U, !is_wide && at.template is_scaled<Scaling::kByGroup>())) {
+          run<Scaling::kByGroup>(at);
+        } else if (__all_sync(~0U, !is_wide && at.template is_scaled<Scaling::kByToken>())) {
+          run<Scaling::kByToken>(at);
         } else {
-          add(part, partial, decode.scale,
-              [&](int group) { return group == first ? first_scales : load_as<float4>(reader.tokens(record, group)); });
+          if (kDefersRows && kIsRecorded && __any_sync(~0U, at.least_group() == ScaleRecord::kHuge)) {
+            this->apply_factor();
+            is_wide = true;
+          }
+          add_by_block(at, kDefersRows && !is_wide);
         }
-      }
+      } while (at.left > 0);
     }
-    this->x_in_use = x_in_use;
   }
 
  private:
@@ -140,99 +91,316 @@ class Fp8WarpTile : public TileSums<Config::kTokens> {
   static constexpr int kBlocks = 4;
   static constexpr int kParts = Config::kParts;
   static constexpr int kPartSums = Config::kPartTokens / 2;
-  static constexpr int kPartGroups = Config::kPartTokens / 16;
+  static constexpr int kPartRuns = Config::kPartTokens / 16;  ///< of 16 tokens, four of which a lane holds
   static constexpr int kPartBytes = Config::kPartTokens * 128;
+  static constexpr int kPartGroups = ceil_div(Config::kPartTokens, Config::kGroupTokens);
 
-  /// A lane's share of an atom.
-  struct Loaded {
-    BlockWords<E> blocks[kBlocks];
-    RawScales scales;
+  static constexpr bool kIsFolded = std::is_same_v<E, Folded>;
+  static constexpr bool kIsGuarded = kIsFolded || std::is_same_v<E, Mxfp8>;
+  static constexpr bool kIsRecorded = Config::kScaling == Scaling::kAsRecorded;
+
+  /// A folded FP4 row has one scale, which waits in `factor` unless the sums could overflow without it.
+  static constexpr bool kDefersRows = E::kBits == 4;
+
+  /// The descriptors of a chunk's operands in shared memory.
+  struct Slabs {
+    uint32_t w;
+    uint32_t x;
+
+    __device__ void multiply(const Fragment& a, int part, int block, float (&sums)[kPartSums], bool adds) const {
+      const uint64_t b = slab_descriptor(x, part * kPartBytes + 32 * block);
+      if constexpr (Config::kDecodes) {
+        issue<Mma>(a, b, sums, adds);
+      } else {
+        issue<Mma>(slab_descriptor(w, 32 * block), b, sums, adds);
+      }
+    }
   };
 
-  /// A lane's offsets into the stages.
-  class Reader {
-   public:
-    __device__ Reader(const Fp8Scales& scales, bool is_wide) : scales_(scales), is_wide_(is_wide) {
+  struct Stages {
+    int w;
+    int x;
+  };
+
+  /// The warp's place in the rings, and what it has read of the chunk there.
+  struct Cursor {
+    static constexpr int kBlocksPerLoad = 8 / E::kBits;
+
+    Ring& w;
+    Ring& x;
+    int left;
+    const uint8_t* records;
+    RowScales w_scales;
+    uint32_t tops;
+
+    int cell_offset;
+    int scale_offset;
+
+    int token_offset;
+
+    Slabs slabs;
+    Decode decode{{}, 0};
+    float2 groups;
+    uint32_t guard = 0;
+
+    __device__ Cursor(Ring& w, Ring& x, int chunks, const uint8_t* records, RowScales w_scales, uint32_t tops)
+
+        : w(w), x(x), left(chunks), records(records), w_scales(w_scales), tops(tops) {
       const int lane = threadIdx.x % 32;
       // ldmatrix takes the address of one cell from each lane.
-      cell_ = pinned(E::kBits == 4 ? Atom<E>::cell_offset(lane / 8, 0, lane % 8)
-                                   : Atom<E>::cell_offset(Order::k8Bit, lane / 16, lane / 8 % 2, lane % 8));
-      scale_ = pinned(scales.w_offset - Atom<E>::kCodeBytes +
-                      Atom<E>::scale_offset(lane / 4, E::kIsNvfp4 ? lane % 4 : 0, scales.w_bytes));
-      tokens_ = pinned(ScaleRecord::kFirstBlock + lane % 4 * 16);
+      cell_offset = pinned((E::kBits == 4 ? Atom<E>::cell_offset(lane / 8, 0, lane % 8)
+                                          : Atom<E>::cell_offset(Order::k8Bit, lane / 16, lane / 8 % 2, lane % 8)));
+      token_offset = ScaleRecord::kFirstBlock + lane % 4 * 16;
+      if (Config::kScaling == Scaling::kByToken) token_offset = pinned(token_offset);
+      scale_offset = pinned(w_scales.start +
+                            (kIsFolded ? ScaleRecord::kFirstBlock + ScaleRecord::offset(w_scales.first_row + lane / 4)
+                             : E::kIsNvfp4 ? 2 * lane
+                                           : 4 * w_scales.first_row + (lane & -4)));
     }
 
-    __device__ const uint8_t* record(const Ring& x) const {
-      return scales_.records + x.position.stage * Config::kRecordBytes;
-    }
-    __device__ const uint8_t* tokens(const uint8_t* record, int group) const { return record + tokens_ + 64 * group; }
-    __device__ bool has_block_scales() const { return scales_.x_scaling == Scaling::kAsRecorded; }
+    __device__ const uint8_t* record() const { return records + x.position.stage * Config::kRecordBytes; }
 
-    /// Waits for the current chunk. The result is the same in the whole warpgroup.
-    __device__ Scaling wait(const Ring& w, const Ring& x) const {
-      const int lane = threadIdx.x % 32;
-      bool by_block = is_wide_;
-      w.wait_until_full();
-      if constexpr (std::is_same_v<E, Mxfp8>) {
-        const int atoms_away = lane / 8 - threadIdx.x / 32 % 4;
-        by_block =
-            load_as<uint32_t>(w.stage() + atoms_away * kGuardedAtomBytes + Decode::kGuardOffset + lane % 8 * 4) != 0;
+    __device__ const uint8_t* atoms() const {
+      return w.data + (Config::kHasOneRing ? x : w).position.stage * w.stage_bytes;
+    }
+    __device__ float least_group() const { return fminf(groups.x, groups.y); }
+
+    /// Moves on once the chunk's MMAs are issued, and returns the stages that they still need.
+    __device__ Stages advance() {
+      --left;
+      Stages held{Config::kHasOneRing ? -1 : w.advance(), x.advance()};
+      if (Config::kDecodes && !Config::kHasOneRing) w.release(held.w);
+      return held;
+    }
+
+    /// Once the load that `loaded` comes from has returned.
+    __device__ void release(Stages held, uint32_t loaded) const {
+      if (!Config::kDecodes && !Config::kHasOneRing) w.release(held.w);
+      const int stage = held.x + (loaded & x.unknown_zero());
+      Config::kRotates ? x.release_if(held.x >= 0, stage) : x.release(stage);
+    }
+
+    __device__ Decode load_scales(int offset = 0) const {
+      const uint8_t* top = atoms() + scale_offset + offset;
+      return {E::kIsNvfp4 ? RawScales{load_as<uint16_t>(top), load_as<uint16_t>(top + 64)}
+                          : RawScales{load_as<uint32_t>(top),
+                                      load_as<uint32_t>(top + (kIsFolded ? ScaleRecord::offset(8) : 32))},
+              tops};
+    }
+
+    /// Waits for the chunk, and reads its scales.
+    __device__ void open() {
+      Config::kHasOneRing ? x.wait_until_full() : wait_until_full(w, x);
+      slabs = {slab_start(atoms()), slab_start(x.stage())};
+      decode = load_scales();
+      if constexpr (Config::kScaling == Scaling::kAsRecorded) groups = load_as<float2>(record());
+      if constexpr (kIsFolded) {
+        const auto common = load_as<float2>(atoms() + w_scales.start);
+        guard = fminf(common.x, common.y) < ScaleRecord::kByToken;
+      } else if constexpr (kIsGuarded) {
+        // Between them the lanes read those of all four atoms of the warpgroup.
+        constexpr int kAtomBytes = Decode::kGuardOffset + kGuardBytes;
+        const int atoms_away = threadIdx.x / 8 % 4 - threadIdx.x / 32 % 4;
+        guard = load_as<uint32_t>(atoms() + atoms_away * kAtomBytes + Decode::kGuardOffset + threadIdx.x % 8 * 4);
       }
-      x.wait_until_full();
-      if (!has_block_scales()) return __any_sync(~0U, by_block) ? Scaling::kByBlock : scales_.x_scaling;
-      const float common = load_as<float>(record(x) + 4 * min(lane, Config::kTokens / 16 - 1));
-      if (__any_sync(~0U, by_block || common == ScaleRecord::kByBlock)) return Scaling::kByBlock;
-      return __any_sync(~0U, common == ScaleRecord::kByToken) ? Scaling::kByToken : Scaling::kByGroup;
     }
 
-    __device__ Loaded load(const uint8_t* atom) const {
-      Loaded loaded;
-      if constexpr (E::kIsMx) {
-        loaded.scales = {load_as<uint32_t>(atom + scale_), load_as<uint32_t>(atom + scale_ + 32)};
-      } else {
-        loaded.scales = prepared_scales<E>(atom + scale_, scales_.w_bytes);
-      }
+    /// As far as this lane can see.
+    template <Scaling Way>
+    __device__ bool is_scaled() const {
+      if (Config::kScaling != Scaling::kAsRecorded) return guard == 0;
+      return guard == 0 && (Way == Scaling::kByGroup ? least_group() > 0 : least_group() == ScaleRecord::kByToken);
+    }
+
+    __device__ const uint8_t* cells(int block) const {
+      return atoms() + (E::kBits == 4 ? cell_offset + block * 256 : cell_offset ^ block * 32);
+    }
+
+    __device__ void decode_blocks(Fragment (&to)[kBlocks]) const {
+      BlockWords<E> blocks[kBlocks];
 #pragma unroll
       for (int block = 0; block < kBlocks; block += kBlocksPerLoad) {
-        const Words words = load_matrices(cells(atom, block));
+        const Words words = load_matrices(cells(block));
 #pragma unroll
         for (int i = 0; i < 4; ++i)
-          loaded.blocks[block + i * kBlocksPerLoad / 4].word[i % (4 / kBlocksPerLoad)] = words.word[i];
+          blocks[block + i * kBlocksPerLoad / 4].word[i % (4 / kBlocksPerLoad)] = words.word[i];
       }
-      return loaded;
+#pragma unroll
+      for (int block = 0; block < kBlocks; ++block) to[block] = in_registers(decode.folded(blocks[block], block));
     }
 
-    __device__ BlockWords<E> load_block(const uint8_t* atom, int block) const {
-      const Words words = load_matrices(cells(atom, block & -kBlocksPerLoad));
+    __device__ BlockWords<E> load_block(int block) const {
+      const Words words = load_matrices(cells(block & -kBlocksPerLoad));
       if constexpr (E::kBits == 8) {
         return bits_as<BlockWords<E>>(words);
       } else {
         return {block % 2 == 0 ? words.word[0] : words.word[2], block % 2 == 0 ? words.word[1] : words.word[3]};
       }
     }
-
-   private:
-    static constexpr int kBlocksPerLoad = 8 / E::kBits;
-    static constexpr int kGuardedAtomBytes = PreparedLayout::of(Format::kMxfp8, 1, 1, Order::k8Bit).atom_bytes;
-
-    __device__ const uint8_t* cells(const uint8_t* atom, int block) const {
-      return atom + (E::kBits == 4 ? cell_ + block * 256 : cell_ ^ block * 32);
-    }
-
-    Fp8Scales scales_;
-    bool is_wide_;
-    int cell_;
-    int scale_;
-    int tokens_;
   };
 
-  /// Keeps the compiler from splitting the load and moving the pieces to their uses.
-  __device__ static float4 load_now(const uint8_t* from) {
-    float4 four;
-    asm volatile("ld.volatile.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
-                 : "=f"(four.x), "=f"(four.y), "=f"(four.z), "=f"(four.w)
-                 : "r"(cute::cast_smem_ptr_to_uint(from)));
-    return four;
+  /// The sums of one part of a chunk, and what they are to be multiplied by.
+  struct Partial {
+    float sums[kPartSums];
+    float2 of_group[kPartGroups];
+    float2 rows;
+    float4 of_first_run;
+    const uint8_t* tokens;
+  };
+
+  /// Takes chunks for as long as they are scaled in this way.
+  template <Scaling Way>
+  __device__ __forceinline__ void run(Cursor& at) {
+    constexpr bool kRotates = Config::kRotates;
+    Partial partial{.tokens = at.record() + at.token_offset};
+    Stages held{-1, -1};
+    const auto finish_chunk = [&] {
+      finish_mmas(partial.sums);
+      if (Way == Scaling::kByGroup) at.release(held, 0);
+      const uint32_t loaded = add<Way>(kParts - 1, partial);
+      if (Way == Scaling::kByToken) at.release(held, loaded);
+    };
+
+    bool goes_on;
+#pragma unroll 1
+    do {
+      if (kRotates) finish_chunk();
+      Fragment a[kBlocks];
+      if (Config::kDecodes) at.decode_blocks(a);
+#pragma unroll
+      for (int part = 0; part < kParts; ++part) {
+        cute::warpgroup_arrive();
+#pragma unroll
+        for (int block = 0; block < kBlocks; ++block) at.slabs.multiply(a[block], part, block, partial.sums, block > 0);
+        cute::warpgroup_commit_batch();
+        load_scales<Way>(at, part, partial);
+        if (part == kParts - 1) break;
+        finish_mmas(partial.sums);
+        add<Way>(part, partial);
+      }
+      held = at.advance();
+      goes_on = at.left > 0;
+      if (goes_on) {
+        at.open();
+        if (kIsRecorded || kIsGuarded) goes_on = __all_sync(~0U, at.template is_scaled<Way>());
+      }
+      if (!kRotates) finish_chunk();
+    } while (goes_on);
+    if (kRotates) finish_chunk();
+  }
+
+  template <Scaling Way>
+  __device__ __forceinline__ static void load_scales(const Cursor& at, int part, Partial& partial) {
+    partial.rows = at.decode.scale;
+    if constexpr (Way == Scaling::kByToken) {
+      partial.tokens = at.record() + at.token_offset;
+      partial.of_first_run = load_now<float4>(partial.tokens + 64 * part * kPartRuns);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kPartGroups; ++i) {
+        const int group = part * Config::kPartTokens / Config::kGroupTokens + i;
+        const float own = !kIsRecorded ? load_now<float>(at.record() + 4 * group)
+                          : group == 0 ? at.groups.x
+                                       : at.groups.y;
+        // An addition is quicker with one of its operands in a uniform register.
+        const float shared = __int_as_float(__reduce_max_sync(~0U, __float_as_int(own)));
+        partial.of_group[i] = kDefersRows ? float2{shared, shared} : float2{own * partial.rows.x, own * partial.rows.y};
+      }
+    }
+  }
+
+  /// Returns a word of the last scales that it read.
+  template <Scaling Way>
+  __device__ __forceinline__ uint32_t add(int part, const Partial& partial) {
+    if constexpr (Way == Scaling::kByGroup) {
+#pragma unroll
+      for (int i = 0; i < kPartSums; ++i) {
+        const float2 scale = partial.of_group[2 * (i & -8) / Config::kGroupTokens];
+        float& sum = this->sums[part * kPartSums + i];
+        sum = fmaf(partial.sums[i], i / 2 % 2 == 0 ? scale.x : scale.y, sum);
+      }
+      return 0;
+    } else {
+      float4 four = partial.of_first_run;
+      add_by_token(part, partial.sums, kDefersRows ? float2{1, 1} : partial.rows, [&](int run) {
+        if (run > part * kPartRuns) four = load_now<float4>(partial.tokens + 64 * run);
+        return four;
+      });
+      return __float_as_uint(four.x);
+    }
+  }
+
+  /// Takes one chunk whose scales may have any span: multiplies one block at a time, `folded` or as bare codes.
+  __device__ __forceinline__ void add_by_block(Cursor& at, bool folded) {
+    const Decode decode = at.load_scales();
+    const Slabs slabs = at.slabs;
+#pragma unroll 1
+    for (int block = 0; block < kBlocks; ++block) {
+      const BlockWords<E> words = Config::kDecodes ? at.load_block(block) : BlockWords<E>{};
+      ScaledFragment own = folded ? ScaledFragment{decode.folded(words, block), {1, 1}} : decode.bare(words, block);
+      if (Config::kDecodes) own.fragment = in_registers(own.fragment);
+      const bool is_packed = kIsRecorded && block > 0;
+      const uint8_t* tokens = at.record() + at.token_offset +
+                              (is_packed ? ScaleRecord::other_blocks(Config::kTokens) - ScaleRecord::kFirstBlock : 0);
+      const int shift = is_packed ? ScaleRecord::shift(block) : 0;
+      const uint32_t mask = is_packed ? ScaleRecord::kPowerBits : ~0U;
+      if constexpr (kIsFolded) {
+        const auto rows = bits_as<uint2>(
+            at.load_scales(is_packed ? ScaleRecord::other_blocks(at.w_scales.rows) - ScaleRecord::kFirstBlock : 0)
+                .scale);
+        own.scale = bits_as<float2>(uint2{rows.x << shift & mask, rows.y << shift & mask});
+      }
+#pragma unroll
+      for (int part = 0; part < kParts; ++part) {
+        float partial[kPartSums];
+        cute::warpgroup_arrive();
+        slabs.multiply(own.fragment, part, block, partial, false);
+        cute::warpgroup_commit_batch();
+        finish_mmas(partial);
+        add_by_token(part, partial, own.scale, [&](int run) {
+          Words four = load_as<Words>(tokens + 64 * run);
+#pragma unroll
+          for (uint32_t& word : four.word) word = word << shift & mask;
+          return bits_as<float4>(four);
+        });
+      }
+    }
+    cutlass::arch::fence_view_async_shared();
+    __syncwarp();
+    at.release(at.advance(), 0);
+    if (at.left > 0) at.open();
+  }
+
+  /// `scales_of(run)` gives those of the lane's four tokens in a run of 16.
+  template <class ScalesOf>
+  __device__ __forceinline__ void add_by_token(int part, const float (&partial)[kPartSums], float2 rows,
+                                               ScalesOf scales_of) {
+#pragma unroll
+    for (int run = 0; run < kPartRuns; ++run) {
+      const float4 four = scales_of(part * kPartRuns + run);
+      const float tokens[4] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        float& sum = this->sums[part * kPartSums + 8 * run + i];
+        const float token = tokens[i / 4 * 2 + i % 2];
+        sum = fmaf(partial[8 * run + i], token * (i / 2 % 2 == 0 ? rows.x : rows.y), sum);
+      }
+    }
+  }
+
+  /// Keeps the compiler from moving the load to its use.
+  template <class V>
+  __device__ static V load_now(const uint8_t* from) {
+    const uint32_t address = cute::cast_smem_ptr_to_uint(from);
+    V v;
+    if constexpr (sizeof v == 4) {
+      asm volatile("ld.volatile.shared.f32 %0, [%1];" : "=f"(v) : "r"(address));
+    } else {
+      asm volatile("ld.volatile.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+                   : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+                   : "r"(address));
+    }
+    return v;
   }
 
   /// Keeps the compiler from moving the decoding between the MMAs' fence and the MMAs.
@@ -240,49 +408,6 @@ class Fp8WarpTile : public TileSums<Config::kTokens> {
 #pragma unroll
     for (uint32_t& reg : fragment.reg) cute::warpgroup_fence_operand(reg);
     return fragment;
-  }
-
-  /// `scales_of(group)` gives those of the lane's four tokens in a group of 16.
-  template <class ScalesOf>
-  __device__ __forceinline__ void add(int part, const float (&partial)[kPartSums], float2 rows, ScalesOf scales_of) {
-#pragma unroll
-    for (int group = 0; group < kPartGroups; ++group) {
-      const float4 four = scales_of(part * kPartGroups + group);
-      const float tokens[4] = {four.x, four.y, four.z, four.w};
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        float& sum = this->sums[part * kPartSums + 8 * group + i];
-        sum = fmaf(partial[8 * group + i], tokens[i / 4 * 2 + i % 2] * (i / 2 % 2 == 0 ? rows.x : rows.y), sum);
-      }
-    }
-  }
-
-  /// For scales of any span: multiplies the bare codes of one block at a time.
-  __device__ __forceinline__ void add_by_block(const Reader& reader, const uint8_t* atom, const Decode& decode,
-                                               uint32_t slab, const uint8_t* record, float (&partial)[kPartSums]) {
-#pragma unroll 1
-    for (int block = 0; block < kBlocks; ++block) {
-      const ScaledFragment bare = decode.bare(reader.load_block(atom, block), block);
-      const Fragment a = in_registers(bare.fragment);
-      const bool is_packed = block > 0 && reader.has_block_scales();
-      const uint8_t* words =
-          record + (is_packed ? ScaleRecord::other_blocks(Config::kTokens) - ScaleRecord::kFirstBlock : 0);
-      const int shift = is_packed ? ScaleRecord::shift(block) : 0;
-      const uint32_t mask = is_packed ? ScaleRecord::kPowerBits : ~0U;
-#pragma unroll
-      for (int part = 0; part < kParts; ++part) {
-        cute::warpgroup_arrive();
-        issue<Mma>(a, slab_descriptor(slab, part * kPartBytes + 32 * block), partial, false);
-        cute::warpgroup_commit_batch();
-        finish_mmas(partial);
-        add(part, partial, bare.scale, [&](int group) {
-          Words four = load_as<Words>(reader.tokens(words, group));
-#pragma unroll
-          for (uint32_t& word : four.word) word = word << shift & mask;
-          return bits_as<float4>(four);
-        });
-      }
-    }
   }
 };
 

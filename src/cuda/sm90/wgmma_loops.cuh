@@ -21,6 +21,8 @@ struct WgmmaConfig : TileConfig<Encoding, WgmmaShape{Tokens}> {
   static constexpr int kFixedTop = Decode::Range::kTop;
   static constexpr bool kReadsStates = !Encoding::kIsNvfp4;
   static constexpr bool kHasWideRows = kReadsStates;
+  static constexpr bool kGathersW = false;
+  static constexpr int kGatheredTokens = 0;
 
   /// Steps decoded and issued together. Two such batches of 4 registers a step are alive at a time.
   static constexpr int kBatchSteps = Tokens == 32 || (Tokens > 128 && Tokens != 192) ? 4 : 2;
@@ -99,7 +101,7 @@ class WarpTile : public TileSums<Config::kTokens> {
         }
         if (starts_stage) {
           x.wait_until_full();
-          x_address = cute::cast_smem_ptr_to_uint(x.stage());
+          x_address = slab_start(x.stage());
         }
 #pragma unroll
         for (int i = 0; i < kBatch * 4; ++i) cute::warpgroup_fence_operand(a[i / 4].reg[i % 4]);

@@ -1,6 +1,8 @@
 // How the loaders of the wgmma kernel find an operand's codes and scales, whichever side of the MMA it is on.
 #pragma once
 
+#include <cutlass/fast_math.h>
+
 #include "cuda/kernels.h"
 #include "cuda/sm90/async.cuh"
 
@@ -9,14 +11,14 @@ namespace blockscale::gpu {
 /// TMA's view of an operand: a box is some rows of one chunk, or of one slab if the values are 16-bit.
 struct Boxes {
   CUtensorMap map;
-  int atom_parts;    ///< rows of the box for each atom; zero if the operand is row-major
+  int2 step;         ///< from a box to the next along K; an operand in atoms moves in y
   int batch_stride;  ///< in matrices or strips; zero if the batch shares one matrix
 
-  __device__ int3 at(int batch, int row, int col) const {
-    if (atom_parts == 0) return {col, row, batch * batch_stride};
-    return {0, static_cast<int>(static_cast<unsigned>(col) / kAtomCols) * atom_parts,
-            batch * batch_stride + (row >> 4)};
+  /// The first box of some rows, and the box that is `boxes` further along K.
+  __device__ int3 at(int batch, int row) const {
+    return step.y == 0 ? int3{0, row, batch * batch_stride} : int3{0, 0, batch * batch_stride + (row >> 4)};
   }
+  __device__ int3 along(int3 first, int boxes) const { return {boxes * step.x, first.y + boxes * step.y, first.z}; }
 
   static Boxes of(const Matrix& x, int rows, int box_bytes = 128) {
     return of_rows(x.data, size_of(x.dtype), x.shape, x.strides, rows, box_bytes);
@@ -36,7 +38,8 @@ struct Boxes {
                     {part_words, w.layout.chunks * parts, w.shape.batch * w.layout.strips},
                     {w.layout.atom_bytes / parts, w.layout.strip_bytes()},
                     {part_words, parts, rows / kStripRows}}),
-            parts, w.shape.batch > 1 ? w.layout.strips : 0};
+            {0, parts},
+            w.shape.batch > 1 ? w.layout.strips : 0};
   }
 
  private:
@@ -47,36 +50,49 @@ struct Boxes {
                     {strides.row * bytes, strides.batch * bytes},
                     {box_bytes / bytes, rows, 1},
                     box_bytes}),
-            0, shape.batch > 1 ? 1 : 0};
+            {box_bytes / bytes, 0},
+            shape.batch > 1 ? 1 : 0};
   }
 };
 
-/// The fp32 scales of blockwise FP8, with any strides.
+/// The `ScaleRecord`s of a folded operand.
+struct Records {
+  const uint8_t* data = nullptr;
+  cutlass::FastDivmod by_tile;
+  int last_tile = 0;
+  int batch_tiles = 0;  ///< zero if the batch shares one matrix
+  int chunks = 0;
+
+  static Records of(const FoldedMatrix& x) {
+    const int tiles = static_cast<int>(x.tiles());
+    return {x.records, cutlass::FastDivmod(x.tile_tokens), tiles - 1, x.shape.batch > 1 ? tiles : 0, x.chunks()};
+  }
+
+  /// The second tile of a pair may lie past the last.
+  __device__ const uint8_t* at(int batch, int row, int chunk) const {
+    const int64_t tile = int64_t{batch} * batch_tiles + min(by_tile.div(row), last_tile);
+    return data + (tile * chunks + chunk) * ScaleRecord::bytes(by_tile.divisor);
+  }
+};
+
+/// The fp32 scales of blockwise FP8, with any strides that leave the rows of a tile within 2^31 of each other.
 struct StridedScales {
   const float* data = nullptr;
   Strides strides;
   int row_shift = 0;
   int last_row = 0;
+  int in_strip = 0;  ///< the bits of a row that number its scale within an atom
 
   static StridedScales of(const QuantizedMatrix& q) {
     return of(q.scales, q.shape, q.scale_strides, block_rows(q.format) > 1 ? 7 : 0);
   }
-  /// Only for 128x128 blocks.
+
   static StridedScales of(const PreparedMatrix& w) {
     const int64_t strip = w.layout.strip_bytes() / 4;
-    return of(w.atoms + kStripRows * kAtomCols, w.shape, {w.layout.strips * strip, strip, w.layout.atom_bytes / 4}, 4);
-  }
-
-  /// Starts to copy the scale of a row, or of the last row for one past it. `arrive` counts the copies.
-  __device__ void fetch(int batch, int row, int chunk, void* to) const {
-    const float* from = data + strides.offset(batch, 0, chunk) + (min(row, last_row) >> row_shift) * strides.row;
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(cute::cast_smem_ptr_to_uint(to)), "l"(from)
-                 : "memory");
-  }
-
-  /// Run by every lane of a warp. The barrier must expect that.
-  __device__ static void arrive(FullBarrier& full) {
-    cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<const uint64_t*>(&full));
+    StridedScales scales =
+        of(w.atoms + kStripRows * kAtomCols, w.shape, {w.layout.strips * strip, strip, w.layout.atom_bytes / 4}, 4);
+    scales.in_strip = block_rows(w.format) > 1 ? 0 : kStripRows - 1;
+    return scales;
   }
 
  private:
@@ -84,6 +100,49 @@ struct StridedScales {
     if (shape.batch == 1) strides.batch = 0;
     return {static_cast<const float*>(data), strides, row_shift, static_cast<int>(shape.rows) - 1};
   }
+};
+
+/// A warp's copying of up to `Count` scales for each chunk of a tile.
+template <int Count>
+class ScaleGather {
+ public:
+  /// The scales are those of every `row_step`th row. A row past the last takes that one's.
+  __device__ ScaleGather(const StridedScales& scales, int batch, int first_row, int row_step, int chunk, int lane)
+      : step_(scales.strides.col), lane_(lane) {
+    if constexpr (Count > 0) {
+      const auto block_of = [&](int row) { return min(row, scales.last_row) >> scales.row_shift; };
+      from_ = scales.data + scales.strides.offset(batch, block_of(first_row), chunk);
+#pragma unroll
+      for (int i = 0; i < Count; i += 32) {
+        const int row = first_row + (i + lane) * row_step;
+        offsets_[i / 32] = pinned((block_of(row) - block_of(first_row)) * static_cast<int>(scales.strides.row) +
+                                  (row & scales.in_strip));
+      }
+    }
+  }
+
+  /// Starts to copy `count` scales of the next chunk, the lane's first `to` there. Every lane arrives on `full`.
+  __device__ void fetch(uint8_t* to, int count, FullBarrier& full) {
+    if constexpr (Count > 0) {
+#pragma unroll
+      for (int i = 0; i < Count; i += 32) {
+        const bool is_wanted = Count % 32 == 0 ? i < count : i + lane_ < count;
+        asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], 4; }"
+                     :
+                     : "r"(cute::cast_smem_ptr_to_uint(to) + 4 * i), "l"(from_ + offsets_[i / 32]),
+                       "r"(static_cast<int>(is_wanted))
+                     : "memory");
+      }
+      cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<const uint64_t*>(&full));
+      from_ += step_;
+    }
+  }
+
+ private:
+  const float* from_ = nullptr;
+  int64_t step_;
+  int lane_;
+  int offsets_[Count / 32 + 1];
 };
 
 }  // namespace blockscale::gpu

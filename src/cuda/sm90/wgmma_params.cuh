@@ -2,7 +2,6 @@
 #pragma once
 
 #include "cuda/scheduler.cuh"
-#include "cuda/sm90/wgmma_fp8.cuh"
 #include "cuda/sm90/wgmma_operands.cuh"
 
 namespace blockscale::gpu {
@@ -21,21 +20,24 @@ struct WgmmaParams {
   int groups;
   int ways;
   int split;
+  cutlass::FastDivmod by_split;
   int x_chunks;  ///< those of w, times the terms of x
   bool is_pair;
-  bool reads_early;
+  bool reads_w_early;  ///< before the previous kernel has ended
+  bool reads_x_early;
   bool is_exact;
-  bool takes_turns;
+
   bool has_plain_output;  ///< 16-bit with aligned rows, and no scale for each
   bool stores_columns;
   bool applies_tokens;
+  bool is_bare;  ///< the output is the sums as they are
 
-  // For FP8. Scales that come with the codes have no data here.
-  Scaling x_scaling;
+  // For FP8. The scales are those of blockwise operands, and the records those of folded ones.
+
   StridedScales x_scales;
   StridedScales w_scales;
-  const uint8_t* records;
-  int batch_records;  ///< tiles in a matrix of x; zero if the batch shares one
+  Records x_records;
+  Records w_records;
 };
 
 template <class... Functions>
@@ -52,28 +54,31 @@ inline WgmmaParams wgmma_params(const Multiplication& job) {
   const int band = ceil_div(launch.token_tiles, ceil_div(work.m, algorithm.is_fp8() ? 2048 : 1280));
   WgmmaParams params{
       .output = job.output,
-      .scheduler = {static_cast<unsigned>(launch.tiles), static_cast<unsigned>(launch.token_tiles),
-                    static_cast<unsigned>(launch.col_tiles), static_cast<unsigned>(band), algorithm.tokens,
-                    algorithm.is_pair ? 2 * rows : rows},
+      .scheduler = Scheduler::of(work.batch, launch.token_tiles, launch.col_tiles, band, algorithm.tokens,
+                                 algorithm.is_pair ? 2 * rows : rows),
       .launch = launch,
       .layout = work.layout(algorithm),
       .groups = algorithm.groups,
       .ways = algorithm.ways,
       .split = algorithm.split,
+      .by_split = cutlass::FastDivmod(algorithm.split),
       .x_chunks = work.x_chunks(algorithm),
       .is_pair = algorithm.is_pair,
-      .reads_early = work.reads_prepared(algorithm),
+      .reads_w_early = work.reads_prepared(algorithm),
+      .reads_x_early = algorithm.is_swapped && job.work.reads_prepared(algorithm),
       .is_exact = algorithm.is_exact,
-      .takes_turns = algorithm.groups == 2 && !(algorithm.is_fp8() && knob("NOTURNS")),
       .has_plain_output = work.out_order == OutputOrder::kRows && !work.has_token_scales,
       .stores_columns = work.out_order == OutputOrder::kColumns,
-      .x_scaling = algorithm.is_swapped ? Scaling::kByGroup : Scaling::kByToken,
+
   };
   if (algorithm.is_swapped) {
     const Output& own = job.output;
     params.output = {own.out.transposed(), {}, own.alpha, own.column_scale, own.row_scale};
     params.token_bias = own.bias;
   }
+  const auto is_one = [](const Factor& factor) { return factor.data == nullptr && factor.value == 1; };
+  params.is_bare = job.output.bias.data == nullptr && is_one(job.output.alpha) && is_one(job.output.row_scale) &&
+                   is_one(job.output.column_scale);
   params.applies_tokens = params.token_bias.data != nullptr || params.output.row_scale.varies_by_row();
   if (launch.stores_boxes) {
     const Matrix& out = params.output.out;
@@ -94,25 +99,25 @@ inline WgmmaParams wgmma_params(const Multiplication& job) {
                              },
                              [&](const FoldedMatrix& x) {
                                params.x = Boxes::of(x, tokens);
-                               params.x_scaling = Scaling::kAsRecorded;
-                               params.records = x.records;
-                               params.batch_records = x.shape.batch > 1 ? launch.token_tiles : 0;
+
+                               params.x_records = Records::of(x);
                              }};
   const Overloaded as_rows{[&](const QuantizedMatrix& w) {
                              params.w = Boxes::of(w, rows);
                              params.w_scales = StridedScales::of(w);
                            },
                            [&](const PreparedMatrix& w) {
-                             params.w = Boxes::of(w, rows, w.layout.atom_bytes);
+                             params.w = Boxes::of(w, rows, launch.atom_bytes);
+                             params.w_scales = StridedScales::of(w);
                              params.row_states = w.row_states;
-                           }};
-  if (algorithm.is_swapped) {
-    std::visit(as_tokens, job.w);
-    as_rows(std::get<QuantizedMatrix>(job.x));
-  } else {
-    std::visit(as_tokens, job.x);
-    std::visit(as_rows, job.w);
-  }
+                           },
+                           [&](const FoldedMatrix& w) {
+                             params.w = Boxes::of(w, rows);
+                             params.w_records = Records::of(w);
+                           },
+                           [](const Matrix& /*never*/) {}};
+  std::visit(as_tokens, algorithm.is_swapped ? job.w : job.x);
+  std::visit(as_rows, algorithm.is_swapped ? job.x : job.w);
   return params;
 }
 

@@ -9,6 +9,9 @@
 
 namespace blockscale::gpu {
 
+/// How finely the FP8 loop scales the sums of a chunk of x. With `kAsRecorded`, each `ScaleRecord` says.
+enum class Scaling : uint8_t { kByGroup, kByToken, kByBlock, kAsRecorded };
+
 template <class Encoding, WgmmaShape Shape>
 struct TileConfig {
   using E = Encoding;
@@ -17,20 +20,31 @@ struct TileConfig {
   static constexpr int kSums = kTokens / 2;
   static constexpr bool kIsFp8 = Shape.is_fp8;
   static constexpr bool kIsLight = Shape.is_light();
+  static constexpr bool kHasOneRing = Shape.has_one_ring();
   static constexpr int kLoaderThreads = Shape.loader_threads();
   static constexpr int kMaxThreads = Shape.max_groups() * kGroupThreads + kLoaderThreads;
 
   static constexpr int kBlocksPerSm = Shape.max_groups_in_half_sm() == Shape.max_groups() ? 2 : 1;
 
   /// What the loading warpgroup gives up, the others share.
-  static constexpr int kLoaderRegisters = Shape.max_groups() == 2 ? 40 : 32;
-  static constexpr int kMathRegisters = Shape.max_groups() == 2 ? 232 : Shape.max_groups() == 3 ? 160 : 112;
+  static constexpr bool kIsTight = kIsFp8 && !E::kIsBlockwise && (kTokens == 192 || kTokens == 256);
+  static constexpr int kLoaderRegisters = Shape.max_groups() > 2 ? 32 : kIsTight ? 24 : 40;
+  static constexpr int kMathRegisters = Shape.max_groups() == 2   ? (kIsTight ? 240 : 232)
+                                        : Shape.max_groups() == 3 ? 160
+                                                                  : 112;
 
   /// A slab is 128 bytes of each token.
   static constexpr int kSlabCols = kIsFp8 ? 128 : 64;
   static constexpr int kSlabBytes = kTokens * 128;
   static constexpr int kXStageBytes = Shape.x_stage_bytes();
   static constexpr int kRecordBytes = Shape.record_bytes();
+};
+
+/// Where the FP8 loop finds the scales of a warp's rows of w.
+struct RowScales {
+  int start;      ///< from the codes that it reads to the scales of some rows
+  int rows;       ///< how many those are
+  int first_row;  ///< the warp's, among them
 };
 
 /// A warp's share of a tile.
@@ -40,8 +54,12 @@ struct TileSums {
   float sums[Tokens / 2] = {};
   /// What the sums of the top and the bottom row must still be multiplied by.
   float2 factor{1, 1};
-  /// A stage of x that loads may still be queued on, so that it can be released only after the sums are stored.
-  int x_in_use = -1;
+
+  __device__ __forceinline__ void apply_factor() {
+#pragma unroll
+    for (int i = 0; i < Tokens / 2; ++i) sums[i] *= i / 2 % 2 == 0 ? factor.x : factor.y;
+    factor = {1, 1};
+  }
 };
 
 /// Two groups that share the tensor cores evenly reach the end of a chunk together, and leave them idle while both
@@ -68,6 +86,11 @@ using RegisterMma =
     decltype(cute::SM90::GMMA::rs_op_selector<A, B, float,
                                               cute::Shape<cute::_64, cute::Int<Tokens>, cute::Int<Cols>>>());
 
+template <class A, class B, int Tokens, int Cols>
+using SharedMma =
+    decltype(cute::SM90::GMMA::ss_op_selector<A, B, float,
+                                              cute::Shape<cute::_64, cute::Int<Tokens>, cute::Int<Cols>>>());
+
 __device__ inline Words load_matrices(const uint8_t* row) {
   Words words;
   uint32_t (&w)[4] = words.word;
@@ -75,17 +98,27 @@ __device__ inline Words load_matrices(const uint8_t* row) {
   return words;
 }
 
-/// K-major with the 128-byte swizzle: 1024 bytes from eight tokens to the next eight.
-__device__ inline uint64_t slab_descriptor(uint32_t stage, int offset) {
-  constexpr uint64_t kLayout = uint64_t{1} << 62 | uint64_t{1024 / 16} << 32;
-  return kLayout | ((stage & 0x3FFFF) / 16 + offset / 16);
+__device__ inline uint32_t slab_start(const uint8_t* stage) {
+  return (cute::cast_smem_ptr_to_uint(stage) & 0x3FFFF) / 16;
 }
 
-template <class Mma, int Count>
-__device__ __forceinline__ void issue(const Fragment& a, uint64_t b, float (&sums)[Count], bool adds = true) {
+/// K-major with the 128-byte swizzle: 1024 bytes from eight tokens to the next eight.
+__device__ inline uint64_t slab_descriptor(uint32_t start, int offset) {
+  constexpr uint64_t kLayout = uint64_t{1} << 62 | uint64_t{1024 / 16} << 32;
+  return kLayout | (start + offset / 16);
+}
+
+/// `a` is a `Fragment` or a descriptor.
+template <class Mma, class A, int Count>
+__device__ __forceinline__ void issue(const A& a, uint64_t b, float (&sums)[Count], bool adds = true) {
   static_assert(sizeof(typename Mma::CRegisters) == sizeof sums);
   [&]<size_t... I>(std::index_sequence<I...>) {
-    Mma::fma(a.reg[0], a.reg[1], a.reg[2], a.reg[3], b, sums[I]..., static_cast<cute::SM90::GMMA::ScaleOut>(adds));
+    const auto keeps = static_cast<cute::SM90::GMMA::ScaleOut>(adds);
+    if constexpr (std::is_same_v<A, Fragment>) {
+      Mma::fma(a.reg[0], a.reg[1], a.reg[2], a.reg[3], b, sums[I]..., keeps);
+    } else {
+      Mma::fma(a, b, sums[I]..., keeps);
+    }
   }(std::make_index_sequence<Count>());
 }
 
