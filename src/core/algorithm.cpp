@@ -16,8 +16,11 @@ constexpr int kLeadBytes = 64 * 1024;
 
 }  // namespace
 
-int shared_budget(const Algorithm& algorithm, const Gpu& gpu) {
-  return gpu.shared_bytes_per_sm / (algorithm.half_sm ? 2 : 1) - 1024;
+int shared_budget(const Workload& work, const Algorithm& algorithm, const Gpu& gpu) {
+  // A block that fits beside the pass over x loads its first weights meanwhile. Wider tiles take all the registers.
+  constexpr int kPassBytes = 24 * 1024;
+  const bool follows_pass = work.converts_x(algorithm) && !algorithm.half_sm && WgmmaShape::of(algorithm).is_light();
+  return gpu.shared_bytes_per_sm / (algorithm.half_sm ? 2 : 1) - 1024 - (follows_pass ? kPassBytes : 0);
 }
 
 std::string Algorithm::name() const {
@@ -69,7 +72,7 @@ WgmmaLaunch wgmma_launch(const Workload& call, const Algorithm& algorithm, const
   const int ways = algorithm.ways;
 
   const int w_lead = launch.token_tiles == 1 ? 3 : 1;
-  const int ring_budget = shared_budget(algorithm, gpu) - kWgmmaHeaderBytes;
+  const int ring_budget = shared_budget(work, algorithm, gpu) - kWgmmaHeaderBytes;
   const int x_stage_bytes = shape.x_stage_bytes() + shape.record_bytes();
   const auto ring_bytes = [&] { return launch.x_stages * x_stage_bytes + launch.w_stages * launch.w_stage_bytes; };
   const auto grow = [&](int& stages, int stage_bytes) {
@@ -133,7 +136,7 @@ StreamLaunch stream_launch(const Workload& work, const Algorithm& algorithm, con
   launch.w_stage_bytes =
       work.prepared ? round_up(atoms * layout.atom_bytes, 128)
                     : shape.stage_atoms() * (layout.atom_bytes - layout.scale_bytes) + kStripRows * shape.scale_pitch();
-  launch.shared_bytes = shared_budget(algorithm, gpu);
+  launch.shared_bytes = shared_budget(work, algorithm, gpu);
   const int fixed_bytes = kStreamHeaderBytes + launch.strips_per_pass * sum_bytes + launch.x_stages * x_stage_bytes;
   launch.w_stages = std::min((launch.shared_bytes - fixed_bytes) / launch.w_stage_bytes, kMaxStages);
   const int64_t block_bytes = int64_t{strips} * launch.chunks_per_block * layout.atom_bytes;

@@ -61,7 +61,6 @@ struct Workload {
   DType x_dtype = DType::kBFloat16;  ///< as the 16-bit kernels read it
   DType out_dtype = DType::kBFloat16;
   OutputOrder out_order = OutputOrder::kRows;
-  bool has_token_scales = false;  ///< whether the tensor scale of x varies by row
   std::optional<Order> prepared = Order::k16Bit;
   bool can_stream = true;      ///< whether the streaming kernel can read w, and x in one term
   bool has_fp8_boxes = false;  ///< whether w is standard blockwise FP8 that the FP8 kernel can read
@@ -143,11 +142,11 @@ struct WgmmaShape {
 };
 
 /// The shared memory that a block may take. The system keeps 1 KB for each.
-int shared_budget(const Algorithm& algorithm, const Gpu& gpu);
+int shared_budget(const Workload& work, const Algorithm& algorithm, const Gpu& gpu);
 
 constexpr int kMaxStages = 16;
 
-constexpr int kWgmmaHeaderBytes = 3072;
+constexpr int kWgmmaHeaderBytes = 4096;
 
 struct WgmmaLaunch {
   int col_tiles;  ///< here a tile is what a cluster takes

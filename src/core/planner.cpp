@@ -14,8 +14,9 @@ int64_t longest_sum(DType out_dtype) {
 void add_stream(const Workload& work, const Gpu& gpu, std::vector<Algorithm>& found) {
   const int tokens = work.m <= 8 ? 8 : 16;
   for (const bool half_sm : {true, false}) {
-    // 16 tokens of fp16 take too many registers to share an SM, and 8 tokens have no use for more of it.
-    if (half_sm ? tokens == 16 && work.x_dtype == DType::kFloat16 : tokens == 8) continue;
+    // 16 tokens of fp16 take too many registers to share an SM, and 8 tokens have no use for more of it. But a pass
+    // over x holds some SMs, and blocks that fitted in half of one would crowd onto the others.
+    if (work.stages_x ? half_sm : half_sm ? tokens == 16 && work.x_dtype == DType::kFloat16 : tokens == 8) continue;
     for (int split = 1; split <= 2 && gpu.clusters[split] > 0; ++split) {
       const Algorithm algorithm{.tokens = tokens, .split = split, .half_sm = half_sm};
       const StreamLaunch launch = stream_launch(work, algorithm, gpu);
@@ -42,7 +43,7 @@ void add_tile(const Workload& work, const Gpu& gpu, Algorithm tile, std::vector<
     const bool shares_tile = algorithm.split > least_split || algorithm.ways > 1;
     if (shares_tile && launch.tiles > gpu.clusters[algorithm.split] * (algorithm.half_sm ? 2 : 1)) return;
     if ((algorithm.is_pair || algorithm.is_swapped) && !launch.stores_boxes) return;
-    if (launch.shared_bytes <= shared_budget(algorithm, gpu)) found.push_back(algorithm);
+    if (launch.shared_bytes <= shared_budget(work, algorithm, gpu)) found.push_back(algorithm);
   };
   for (const bool half_sm : {false, true}) {
     tile.half_sm = half_sm;

@@ -64,16 +64,14 @@ OutputOrder order_of(const Matrix& out) {
 
 Workload workload_of(const Problem& problem) {
   const Matrix& out = problem.output.out;
-  Workload work{
-      .format = problem.format(),
-      .out_dtype = out.dtype,
-      .out_order = order_of(out),
-      .has_token_scales = problem.output.row_scale.varies_by_row() || (problem.derives_row_scale && out.shape.rows > 1),
-      .fp8_x = fp8_source(problem),
-      .batch = out.shape.batch,
-      .m = out.shape.rows,
-      .n = out.shape.cols,
-      .k = problem.w_shape().cols};
+  Workload work{.format = problem.format(),
+                .out_dtype = out.dtype,
+                .out_order = order_of(out),
+                .fp8_x = fp8_source(problem),
+                .batch = out.shape.batch,
+                .m = out.shape.rows,
+                .n = out.shape.cols,
+                .k = problem.w_shape().cols};
   if (const auto format = problem.x_format()) {
     work.terms = info(*format).is_blockwise() ? 3 : 1;
     work.stages_x = true;

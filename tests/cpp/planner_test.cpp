@@ -43,7 +43,7 @@ void expect_launchable(const Workload& work, const Algorithm& algorithm, const G
     return;
   }
   const WgmmaLaunch launch = wgmma_launch(work, algorithm, gpu);
-  EXPECT_LE(launch.shared_bytes, shared_budget(algorithm, gpu));
+  EXPECT_LE(launch.shared_bytes, shared_budget(work, algorithm, gpu));
   EXPECT_GT(gpu.clusters[algorithm.cluster()], 0);
   EXPECT_GE(work.x_chunks(algorithm), algorithm.split * algorithm.ways);
   EXPECT_LE(std::max(launch.x_stages, launch.w_stages), kMaxStages);

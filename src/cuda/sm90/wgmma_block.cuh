@@ -15,8 +15,9 @@ struct WgmmaHeader {
   FullBarrier arrived[kMaxGroups * 4];
   EmptyBarrier other_is_ready[2];  ///< in a pair; they are used in turn, because the other may be one stage ahead
   Column columns[kMaxGroups * kGroupRows];
-  int3 output_boxes[kMaxStages];  ///< where each lent stage goes
-  int previous_has_ended;         ///< read and written with atomics: as a barrier it makes the narrow tiles spill
+  float token_scales[kWgmmaTokens.back()];  ///< for an exchange; the loader of x writes them
+  int3 output_boxes[kMaxStages];            ///< where each lent stage goes
+  int previous_has_ended;  ///< read and written with atomics: as a barrier it makes the narrow tiles spill
 };
 static_assert(sizeof(WgmmaHeader) <= kWgmmaHeaderBytes && kWgmmaHeaderBytes % 1024 == 0);
 
@@ -59,13 +60,14 @@ struct WgmmaBlock {
 
   /// Run once by every warp, before it uses a barrier.
   __device__ void join() const {
-    cutlass::arch::NamedBarrier::sync(blockDim.x, kMaxGroups + 1);
+    cutlass::arch::NamedBarrier::sync(blockDim.x, kJoinBarrier);
     if (is_pair()) {
       cute::cluster_arrive_relaxed();
       cute::cluster_wait();
     }
   }
 
+  __device__ static int math_threads() { return blockDim.x - Config::kLoaderThreads; }
   __device__ bool is_pair() const { return Config::kIsFp8 && !Config::kIsLight && params.is_pair; }
 
   /// Run by a warp. `function` is also told whether a tile is the first, and the last.

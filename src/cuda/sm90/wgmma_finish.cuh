@@ -138,14 +138,16 @@ class Exchange {
     if (way_bits_ > 0) sync_multipliers();
   }
 
-  /// `n` is the warp's first column. A plain output is 16-bit with aligned rows, and has no scale for each row.
-  __device__ void finish(const Output& output, bool is_plain, Tile tile, int n, const Column* columns) const {
+  /// `n` is the warp's first column. A plain output is 16-bit with aligned rows. `token_scales` are the tile's, if it
+  /// has any.
+  __device__ void finish(const Output& output, bool is_plain, Tile tile, int n, const Column* columns,
+                         const float* token_scales) const {
     const int g = threadIdx.x % 32 / 4;
     const int t = threadIdx.x % 4;
     const Column pair[2] = {columns[g], columns[g + 8]};
     if (is_plain) {
-      return output.out.dtype == DType::kBFloat16 ? write_plain<BFloat16>(output.out, tile, n, pair)
-                                                  : write_plain<Float16>(output.out, tile, n, pair);
+      return output.out.dtype == DType::kBFloat16 ? write_plain<BFloat16>(output.out, tile, n, pair, token_scales)
+                                                  : write_plain<Float16>(output.out, tile, n, pair, token_scales);
     }
     const RowPairWriter writer(output, tile.batch, n + g);
     for_each_sum<1>([&](int group, float4 sum) { writer.write(tile.first_token + 8 * group + 2 * t, sum, pair); });
@@ -153,7 +155,7 @@ class Exchange {
 
  private:
   __device__ static void sync_multipliers() {
-    cutlass::arch::NamedBarrier::sync(blockDim.x - Config::kLoaderThreads, kMaxGroups);
+    cutlass::arch::NamedBarrier::sync(blockDim.x - Config::kLoaderThreads, kExchangeBarrier);
   }
 
   /// For small numbers. The half keeps the quotient away from the whole numbers, where rounding would matter.
@@ -190,7 +192,8 @@ class Exchange {
 
   /// Transposes in registers, so that a lane writes two neighbouring columns of token g.
   template <class T>
-  __device__ void write_plain(const Matrix& out, Tile tile, int n, const Column (&pair)[2]) const {
+  __device__ void write_plain(const Matrix& out, Tile tile, int n, const Column (&pair)[2],
+                              const float* token_scales) const {
     const int g = threadIdx.x % 32 / 4;
     const int first_token = tile.first_token + 8 * first_own_ + g;
     auto* to = reinterpret_cast<uint32_t*>(static_cast<uint16_t*>(out.data) +
@@ -200,6 +203,11 @@ class Exchange {
     const int tokens = min(static_cast<int>(out.shape.rows) - tile.first_token, Config::kTokens) - g;
     const int ends[2] = {pinned(n < out.shape.cols ? tokens : 0), pinned(n + 8 < out.shape.cols ? tokens : 0)};
     for_each_sum<std::clamp(Config::kTokens / 16, 1, 4)>([&](int group, float4 sum) {
+      if (token_scales != nullptr) {
+        const float2 scales =
+            reinterpret_cast<const float2*>(token_scales)[4 * min(group, groups_ - 1) + threadIdx.x % 4];
+        sum = {sum.x * scales.x, sum.y * scales.y, sum.z * scales.x, sum.w * scales.y};
+      }
       uint32_t blocks[2] = {narrow_pair<T>(pair[0].apply(sum.x), pair[0].apply(sum.y)),
                             narrow_pair<T>(pair[1].apply(sum.z), pair[1].apply(sum.w))};
 #pragma unroll

@@ -99,6 +99,13 @@ class Fp8WarpTile : public TileSums<Config::kTokens> {
   static constexpr bool kIsGuarded = kIsFolded || std::is_same_v<E, Mxfp8>;
   static constexpr bool kIsRecorded = Config::kScaling == Scaling::kAsRecorded;
 
+  /// Runs whose scales are loaded under the MMAs, as far as the registers go.
+  static constexpr int kEarlyRuns = kIsRecorded
+                                        ? 1
+                                        : std::min(kPartRuns, Config::kTokens >= 192 || Config::kTokens == 96 ? 4
+                                                              : Config::kTokens > 96                          ? 8
+                                                                                                              : 2);
+
   /// A folded FP4 row has one scale, which waits in `factor` unless the sums could overflow without it.
   static constexpr bool kDefersRows = E::kBits == 4;
 
@@ -244,7 +251,7 @@ class Fp8WarpTile : public TileSums<Config::kTokens> {
     float sums[kPartSums];
     float2 of_group[kPartGroups];
     float2 rows;
-    float4 of_first_run;
+    float4 of_run[kEarlyRuns];
     const uint8_t* tokens;
   };
 
@@ -294,7 +301,10 @@ class Fp8WarpTile : public TileSums<Config::kTokens> {
     partial.rows = at.decode.scale;
     if constexpr (Way == Scaling::kByToken) {
       partial.tokens = at.record() + at.token_offset;
-      partial.of_first_run = load_now<float4>(partial.tokens + 64 * part * kPartRuns);
+
+#pragma unroll
+      for (int i = 0; i < kEarlyRuns; ++i)
+        partial.of_run[i] = load_now<float4>(partial.tokens + 64 * (part * kPartRuns + i));
     } else {
 #pragma unroll
       for (int i = 0; i < kPartGroups; ++i) {
@@ -321,9 +331,10 @@ class Fp8WarpTile : public TileSums<Config::kTokens> {
       }
       return 0;
     } else {
-      float4 four = partial.of_first_run;
+      float4 four;
       add_by_token(part, partial.sums, kDefersRows ? float2{1, 1} : partial.rows, [&](int run) {
-        if (run > part * kPartRuns) four = load_now<float4>(partial.tokens + 64 * run);
+        const int in_part = run - part * kPartRuns;
+        four = in_part < kEarlyRuns ? partial.of_run[in_part] : load_now<float4>(partial.tokens + 64 * run);
         return four;
       });
       return __float_as_uint(four.x);

@@ -98,7 +98,11 @@ class ActivationMover {
     cute::prefetch_tma_descriptor(&params_.x.map);
     block_.for_each_tile([&](Tile tile, bool is_first, bool /*is_last*/) {
       load_tile(tile, is_first, lane);
-      if (params_.launch.stores_boxes) lend_stages(tile);
+      if (params_.launch.stores_boxes) {
+        lend_stages(tile);
+      } else if (params_.applies_tokens) {
+        load_token_scales(tile, lane);
+      }
     });
     for (; lent_ != 0; x_.advance()) claim(false);
     cute::tma_store_wait<0>();
@@ -153,6 +157,17 @@ class ActivationMover {
       }
     };
     block_.is_pair() ? load_stages(std::true_type()) : load_stages(std::false_type());
+  }
+
+  __device__ __forceinline__ void load_token_scales(Tile tile, int lane) const {
+    const Output& output = params_.output;
+#pragma unroll 4
+    for (int token = lane; token < Config::kTokens; token += 32) {
+      const int row = min(tile.first_token + token, static_cast<int>(output.out.shape.rows) - 1);
+      block_.header.token_scales[token] = output.row_scale.at(tile.batch, row);
+    }
+    __syncwarp();
+    cutlass::arch::NamedBarrier::arrive(block_.math_threads() + 32, kTokenScalesBarrier);
   }
 
   __device__ __forceinline__ void lend_stages(Tile tile) {

@@ -27,7 +27,7 @@ struct WgmmaParams {
   bool reads_x_early;
   bool is_exact;
 
-  bool has_plain_output;  ///< 16-bit with aligned rows, and no scale for each
+  bool has_plain_output;  ///< 16-bit with aligned rows
   bool stores_columns;
   bool applies_tokens;
   bool is_bare;  ///< the output is the sums as they are
@@ -67,7 +67,7 @@ inline WgmmaParams wgmma_params(const Multiplication& job) {
       .reads_w_early = work.reads_prepared(algorithm),
       .reads_x_early = algorithm.is_swapped && job.work.reads_prepared(algorithm),
       .is_exact = algorithm.is_exact,
-      .has_plain_output = work.out_order == OutputOrder::kRows && !work.has_token_scales,
+      .has_plain_output = work.out_order == OutputOrder::kRows,
       .stores_columns = work.out_order == OutputOrder::kColumns,
 
   };

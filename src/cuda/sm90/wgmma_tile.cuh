@@ -9,6 +9,11 @@
 
 namespace blockscale::gpu {
 
+/// Named barriers. The first two are for `GroupTurns`.
+constexpr int kExchangeBarrier = 2;
+constexpr int kJoinBarrier = 3;
+constexpr int kTokenScalesBarrier = 4;
+
 /// How finely the FP8 loop scales the sums of a chunk of x. With `kAsRecorded`, each `ScaleRecord` says.
 enum class Scaling : uint8_t { kByGroup, kByToken, kByBlock, kAsRecorded };
 
