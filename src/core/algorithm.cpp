@@ -72,7 +72,7 @@ WgmmaLaunch wgmma_launch(const Workload& call, const Algorithm& algorithm, const
   const int ways = algorithm.ways;
 
   const int w_lead = launch.token_tiles == 1 ? 3 : 1;
-  const int ring_budget = shared_budget(work, algorithm, gpu) - kWgmmaHeaderBytes;
+  const int ring_budget = shared_budget(call, algorithm, gpu) - kWgmmaHeaderBytes;
   const int x_stage_bytes = shape.x_stage_bytes() + shape.record_bytes();
   const auto ring_bytes = [&] { return launch.x_stages * x_stage_bytes + launch.w_stages * launch.w_stage_bytes; };
   const auto grow = [&](int& stages, int stage_bytes) {
@@ -102,6 +102,9 @@ WgmmaLaunch wgmma_launch(const Workload& call, const Algorithm& algorithm, const
   const int exchange_bytes =
       round_up(algorithm.tokens, 8 * algorithm.split * ways) * ways * algorithm.groups * kGroupRows * 4;
   launch.shared_bytes = kWgmmaHeaderBytes + std::max(ring_bytes(), exchange_bytes);
+  // Blocks that fitted in half an SM would crowd onto those that a pass leaves free.
+  if (call.converts_x(algorithm))
+    launch.shared_bytes = std::max(launch.shared_bytes, shared_budget(call, algorithm, gpu));
   return launch;
 }
 

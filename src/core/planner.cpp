@@ -42,7 +42,9 @@ void add_tile(const Workload& work, const Gpu& gpu, Algorithm tile, std::vector<
     // Sharing a tile pays only while there are idle SMs.
     const bool shares_tile = algorithm.split > least_split || algorithm.ways > 1;
     if (shares_tile && launch.tiles > gpu.clusters[algorithm.split] * (algorithm.half_sm ? 2 : 1)) return;
-    if ((algorithm.is_pair || algorithm.is_swapped) && !launch.stores_boxes) return;
+    if (algorithm.is_pair && !launch.stores_boxes) return;
+    if (algorithm.is_swapped && !launch.stores_boxes && (shares_tile || work.out_order != OutputOrder::kNeither))
+      return;
     if (launch.shared_bytes <= shared_budget(work, algorithm, gpu)) found.push_back(algorithm);
   };
   for (const bool half_sm : {false, true}) {

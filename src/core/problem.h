@@ -8,10 +8,16 @@ namespace blockscale {
 /// Everything that happens to a sum on its way out: `sum * alpha * row_scale * column_scale + bias`.
 struct Output {
   Matrix out;           ///< batch x M x N
-  Matrix bias;          ///< batch x 1 x N; has no data if there is none
+  Matrix bias;          ///< batch x 1 x N, until it is transposed; has no data if there is none
   Factor alpha;         ///< one value
   Factor row_scale;     ///< the tensor scale of x
   Factor column_scale;  ///< the tensor scale of w
+
+  BLOCKSCALE_HD bool has_row_bias() const { return bias.strides.row != 0; }
+  /// Whether anything is applied that is not the same down a column.
+  BLOCKSCALE_HD bool varies_by_row() const { return row_scale.varies_by_row() || has_row_bias(); }
+
+  Output transposed() const { return {out.transposed(), bias.transposed(), alpha, column_scale, row_scale}; }
 
   Output slice(Range batches, Range rows, Range cols) const {
     return {out.slice(batches, rows, cols), bias.slice(batches, {0, 1}, cols), alpha,

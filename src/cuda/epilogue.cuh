@@ -20,7 +20,7 @@ struct alignas(8) Column {
     const Factor& scale = output.column_scale;
     for (int n = first + 8 * lane; n < min(first + count, static_cast<int>(output.out.shape.cols)); n += 8 * 32) {
       if (scale.data != nullptr && (scale.row_stride != 0 || n == 0)) prefetch_to_l2(scale.from(batch, n).data);
-      if (output.bias.data != nullptr) prefetch_to_l2(output.bias.address(batch, 0, n));
+      if (output.bias.data != nullptr && !output.has_row_bias()) prefetch_to_l2(output.bias.address(batch, 0, n));
     }
   }
 
@@ -28,7 +28,7 @@ struct alignas(8) Column {
     if (n >= output.out.shape.cols) return {0, 0};
     const float scale = output.column_scale.at(batch, n);
     const float alpha = output.alpha.at(0, 0) * (output.row_scale.varies_by_row() ? 1 : output.row_scale.at(batch, 0));
-    const float bias = output.bias.data != nullptr ? output.bias.load(batch, 0, n) : 0;
+    const float bias = output.bias.data != nullptr && !output.has_row_bias() ? output.bias.load(batch, 0, n) : 0;
     return {scale * alpha, bias};
   }
 
@@ -51,12 +51,20 @@ class RowPairWriter {
   __device__ void write(int m, float4 sums, const Column (&columns)[2]) const {
     const Matrix& out = output_.out;
     const int rows_left = static_cast<int>(out.shape.rows) - m;
-    float row_scales[2] = {1, 1};
-    if (output_.row_scale.varies_by_row()) [[unlikely]] {
-      for (int i = 0; i < 2; ++i) row_scales[i] = i < rows_left ? output_.row_scale.at(batch_, m + i) : 0;
+    float values[4] = {sums.x, sums.y, sums.z, sums.w};
+    if (output_.varies_by_row()) [[unlikely]] {
+#pragma unroll
+      for (int i = 0; i < 2 && i < rows_left; ++i) {
+        const Factor& scale = output_.row_scale;
+        const float own = scale.varies_by_row() ? scale.at(batch_, m + i) : 1;
+        const float bias = output_.has_row_bias() ? output_.bias.load(batch_, m + i, 0) : 0;
+        for (int half = 0; half < 2; ++half)
+          values[2 * half + i] = columns[half].apply(values[2 * half + i] * own) + bias;
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) values[i] = columns[i / 2].apply(values[i]);
     }
-    const float values[4] = {columns[0].apply(sums.x * row_scales[0]), columns[0].apply(sums.y * row_scales[1]),
-                             columns[1].apply(sums.z * row_scales[0]), columns[1].apply(sums.w * row_scales[1])};
     const auto store = [&](DType dtype) {
       char* to = first_ + m * out.strides.row * size_of(dtype);
 #pragma unroll

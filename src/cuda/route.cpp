@@ -42,6 +42,12 @@ bool can_stream(const QuantizedMatrix& w) {
          (scales.col == 1 && is_aligned(w.scales, 4) && (scales.batch | pitch) % 4 == 0);
 }
 
+/// The other passes would read such a weight a byte at a time, so it is first copied.
+bool is_transposed(const WeightMatrix& w) {
+  const auto* q = std::get_if<QuantizedMatrix>(&w);
+  return q != nullptr && q->code_strides.row == 1 && q->code_strides.col != 1;
+}
+
 bool is_foldable(std::optional<Format> format) { return format == Format::kMxfp8 || format == Format::kMxfp4; }
 
 Fp8Source fp8_source(const Problem& problem) {
@@ -87,8 +93,9 @@ Workload workload_of(const Problem& problem) {
   }
   if (const auto* w = std::get_if<QuantizedMatrix>(&problem.w)) {
     work.prepared = std::nullopt;
-    work.can_stream = work.terms == 1 && can_stream(*w);
-    work.has_fp8_boxes = has_fp8_boxes(*w);
+    const bool is_copied = is_transposed(problem.w);
+    work.can_stream = work.terms == 1 && !is_copied && can_stream(*w);
+    work.has_fp8_boxes = is_copied ? info(w->format).is_blockwise() : has_fp8_boxes(*w);
   } else {
     work.prepared = std::get<PreparedMatrix>(problem.w).layout.order;
     work.can_stream = work.terms == 1 && work.prepared == Order::k16Bit;
@@ -119,7 +126,7 @@ Route::Route(const Problem& problem, std::string_view algorithm)
   work_ = workload_of(problem);
   if (work_.k == 0) return;
   algorithm_ = algorithm.empty() ? plan(work_, gpu_) : find(algorithm);
-  if (work_.converts_x(algorithm_) || work_.converts_w(algorithm_)) choose_panels();
+  if (work_.converts_x(algorithm_) || work_.converts_w(algorithm_) || is_transposed(problem.w)) choose_panels();
 }
 
 std::vector<std::string> Route::algorithms() const {
@@ -135,7 +142,7 @@ void Route::run(void* workspace, Stream stream) const {
   auto* scratch = static_cast<char*>(workspace);
   for_each_panel(work_.batch, panel_.batch, [&](Range batches) {
     for_each_panel(work_.n, panel_.cols, [&](Range cols) {
-      const Operand w = weight_panel(batches, cols, scratch, stream);
+      const Operand w = weight_panel(batches, cols, scratch + x_scratch_.total(), stream);
       for_each_panel(work_.m, panel_.rows, [&](Range rows) {
         Multiplication job{{}, w, problem_.output.slice(batches, rows, cols), work_, algorithm_, &gpu_};
         job.work.batch = batches.count;
@@ -173,6 +180,18 @@ Route::Scratch Route::x_scratch(int64_t matrices, int64_t rows) const {
   return scratch;
 }
 
+Route::Scratch Route::w_scratch(int64_t matrices, int64_t rows) const {
+  const Shape shape{matrices, rows, work_.k};
+  Scratch scratch;
+  if (is_transposed(problem_.w)) scratch.staged = round_up(QuantizedMatrix::scratch_bytes(work_.format, shape), 128);
+  if (algorithm_.folds_w) {
+    scratch.codes = FoldedMatrix{shape, folded_rows()}.bytes();
+  } else if (work_.converts_w(algorithm_)) {
+    scratch.codes = PreparedLayout::of(work_.format, rows, work_.k, work_.layout(algorithm_).order).bytes(matrices);
+  }
+  return scratch;
+}
+
 /// A panel is whole matrices, or some rows of one.
 void Route::choose_panels() {
   const auto fit = [&](int64_t& rows, int64_t matrices, int64_t granule, auto bytes_of) {
@@ -187,26 +206,26 @@ void Route::choose_panels() {
     const auto* q = std::get_if<QuantizedMatrix>(&operand);
     return std::max(kPanelRows, q != nullptr ? q->slice_granule() : 1);
   };
-  const Order order = work_.layout(algorithm_).order;
-  const auto w_bytes = [&](int64_t rows) {
-    if (algorithm_.folds_w) return FoldedMatrix{{1, rows, work_.k}, folded_rows()}.bytes();
-    return work_.converts_w(algorithm_) ? PreparedLayout::of(work_.format, rows, work_.k, order).bytes(1) : 0;
-  };
   const int64_t x_matrices = problem_.x_shape().batch;
   const int64_t w_matrices = problem_.w_shape().batch;
   fit(panel_.rows, x_matrices, granule_of(problem_.x), [&](int64_t rows) { return x_scratch(1, rows).total(); });
-  fit(panel_.cols, w_matrices, granule_of(problem_.w), w_bytes);
-  scratch_ = x_scratch(std::min(x_matrices, panel_.batch), panel_.rows);
-  scratch_.packed = std::min(w_matrices, panel_.batch) * w_bytes(panel_.cols);
+  fit(panel_.cols, w_matrices, granule_of(problem_.w), [&](int64_t rows) { return w_scratch(1, rows).total(); });
+  x_scratch_ = x_scratch(std::min(x_matrices, panel_.batch), panel_.rows);
+  w_scratch_ = w_scratch(std::min(w_matrices, panel_.batch), panel_.cols);
 }
 
 Operand Route::weight_panel(Range batches, Range rows, char* workspace, Stream stream) const {
   batches = matrices_of(problem_.w_shape(), batches);
-  const auto w = std::visit([&](const auto& whole) { return WeightMatrix(whole.slice(batches, rows)); }, problem_.w);
-  if (!work_.converts_w(algorithm_)) return std::visit([](const auto& part) { return Operand(part); }, w);
   const Shape shape{batches.count, rows.count, work_.k};
+  auto w = std::visit([&](const auto& whole) { return WeightMatrix(whole.slice(batches, rows)); }, problem_.w);
+  if (w_scratch_.staged > 0) {
+    const auto copied = QuantizedMatrix::scratch(workspace, work_.format, shape, {});
+    copy(std::get<QuantizedMatrix>(w), copied, stream);
+    w = copied;
+  }
+  if (!work_.converts_w(algorithm_)) return std::visit([](const auto& part) { return Operand(part); }, w);
   const Order order = work_.layout(algorithm_).order;
-  workspace += scratch_.total() - scratch_.packed;
+  workspace += w_scratch_.staged;
   if (algorithm_.folds_w) {
     const auto folded = FoldedMatrix::at(workspace, shape, folded_rows());
     std::visit([&](const auto& part) { fold(part, folded, order, gpu_, stream); }, w);
@@ -228,14 +247,15 @@ Operand Route::activation_panel(Range batches, Range rows, Factor& row_scale, ch
     const Matrix x = std::get<Matrix>(problem_.x).slice(batches, rows, {0, work_.k});
     if (!work_.converts_x(algorithm_)) return x;
     if (problem_.derives_row_scale) {
-      row_scale = Factor::for_each_row(reinterpret_cast<float*>(workspace + scratch_.staged + scratch_.codes), shape);
+      row_scale =
+          Factor::for_each_row(reinterpret_cast<float*>(workspace + x_scratch_.staged + x_scratch_.codes), shape);
       derive_tensor_scale(x, row_scale, shape.batch * shape.rows, stream);
     }
     source = x;
     if (problem_.activations) source = Quantizing{x, *problem_.activations, row_scale};
   }
 
-  if (scratch_.staged > 0) {
+  if (x_scratch_.staged > 0) {
     const int64_t cols = staged_cols();
     const Matrix staged{workspace, work_.x_dtype, {shape.batch, shape.rows, cols}, {shape.rows * cols, cols, 1}};
     stage(source, staged, terms(), stream);
@@ -246,7 +266,7 @@ Operand Route::activation_panel(Range batches, Range rows, Factor& row_scale, ch
   if (const auto* x = std::get_if<Matrix>(&source)) source = Quantizing{*x, Format::kMxfp8, {}};
   const auto* q = std::get_if<QuantizedMatrix>(&source);
   if (work_.fp8_x == Fp8Source::kFolded) {
-    const auto folded = FoldedMatrix::at(workspace + scratch_.staged, shape, algorithm_.tokens);
+    const auto folded = FoldedMatrix::at(workspace + x_scratch_.staged, shape, algorithm_.tokens);
     const Order order = work_.layout(algorithm_).order;
     q != nullptr ? fold(*q, folded, order, gpu_, stream)
                  : fold(std::get<Quantizing>(source), folded, order, gpu_, stream);

@@ -12,18 +12,17 @@ class Route {
   Route(const Problem& problem, std::string_view algorithm);
 
   std::vector<std::string> algorithms() const;
-  int64_t workspace_bytes() const { return scratch_.total(); }
+  int64_t workspace_bytes() const { return x_scratch_.total() + w_scratch_.total(); }
   void run(void* workspace, Stream stream) const;
 
  private:
-  /// The parts of the workspace in bytes, in order.
+  /// The parts of an operand's workspace in bytes, in order.
   struct Scratch {
-    int64_t staged = 0;      ///< x in 16 bits
-    int64_t codes = 0;       ///< x in 8 bits
+    int64_t staged = 0;      ///< x in 16 bits, or a transposed w with its rows contiguous
+    int64_t codes = 0;       ///< x in 8 bits, or w repacked or folded
     int64_t row_scales = 0;  ///< the tensor scales of x, if they are derived
-    int64_t packed = 0;      ///< w
 
-    int64_t total() const { return staged + codes + row_scales + packed; }
+    int64_t total() const { return staged + codes + row_scales; }
   };
 
   Algorithm find(std::string_view name) const;
@@ -31,6 +30,7 @@ class Route {
   int64_t staged_cols() const { return round_up(work_.k, kAtomCols) * terms(); }
   int folded_rows() const { return algorithm_.is_swapped ? algorithm_.tokens : algorithm_.groups * kGroupRows; }
   Scratch x_scratch(int64_t matrices, int64_t rows) const;
+  Scratch w_scratch(int64_t matrices, int64_t rows) const;
   void choose_panels();
 
   Operand weight_panel(Range batches, Range rows, char* workspace, Stream stream) const;
@@ -42,7 +42,8 @@ class Route {
   Workload work_;
   Algorithm algorithm_;
   Shape panel_;  ///< of the output
-  Scratch scratch_;
+  Scratch x_scratch_;
+  Scratch w_scratch_;
 };
 
 }  // namespace blockscale::gpu

@@ -48,7 +48,7 @@ void expect_launchable(const Workload& work, const Algorithm& algorithm, const G
   EXPECT_GE(work.x_chunks(algorithm), algorithm.split * algorithm.ways);
   EXPECT_LE(std::max(launch.x_stages, launch.w_stages), kMaxStages);
   EXPECT_EQ(launch.x_stages % algorithm.ways + launch.w_stages % algorithm.ways, 0);
-  EXPECT_TRUE(launch.stores_boxes || !(algorithm.is_pair || algorithm.is_swapped));
+  EXPECT_TRUE(launch.stores_boxes || !algorithm.is_pair);
   EXPECT_TRUE(!launch.stores_boxes || launch.x_stages > algorithm.groups);
   EXPECT_TRUE(launch.stores_boxes || launch.blocks == launch.tiles * algorithm.split);
 }

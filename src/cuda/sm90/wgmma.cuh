@@ -65,7 +65,7 @@ class Multiplier {
       Column column{1, 0};
       if (!params_.is_bare) column = Column::load(params_.output, tile.batch, n + lane % kStripRows);
       if (states.is_broken) column.scale = __uint_as_float(kFloatNan);
-      
+
       if (lane < kStripRows) columns[lane] = column;
       const bool has_columns = __any_sync(~0U, !params_.is_bare || states.is_broken);
       __syncwarp();
@@ -86,7 +86,7 @@ class Multiplier {
         const Exchange<Config> exchange(x_.data, header_.arrived, warp_in_block, Config::kIsLight ? params_.ways : 1,
                                         params_.split, tokens);
         exchange.send(own);
- if (params_.applies_tokens) cutlass::arch::NamedBarrier::sync(block_.math_threads() + 32, kTokenScalesBarrier);
+        if (params_.applies_tokens) cutlass::arch::NamedBarrier::sync(block_.math_threads() + 32, kTokenScalesBarrier);
         exchange.finish(params_.output, params_.has_plain_output, tile, n, columns,
                         params_.applies_tokens ? header_.token_scales : nullptr);
       }
@@ -128,7 +128,7 @@ class Multiplier {
     if (has_columns) {
       Column pair[2] = {columns[lane / 4], columns[lane / 4 + 8]};
       if (params_.applies_tokens) [[unlikely]]
-        apply_tokens<Config::kTokens>(own.sums, pair, params_.output, params_.token_bias, tile);
+        apply_tokens<Config::kTokens>(own.sums, pair, params_.output, tile);
 #pragma unroll
       for (int i = 0; i < Config::kSums; ++i) own.sums[i] = pair[i / 2 % 2].apply(own.sums[i]);
     }

@@ -18,7 +18,8 @@ __device__ inline uint32_t narrow_pair(float even, float odd) {
 /// Applies the scale of each token, and in a swapped tile its bias, which must follow the scales of `pair`.
 template <int Tokens>
 __device__ __forceinline__ void apply_tokens(float (&sums)[Tokens / 2], Column (&pair)[2], const Output& output,
-                                             const Matrix& bias, Tile tile) {
+                                             Tile tile) {
+  const Matrix& bias = output.bias;
   constexpr int kLoads = ceil_div(Tokens, 32);
   const int lane = threadIdx.x % 32;
   const auto token = [&](int i) {
@@ -28,12 +29,12 @@ __device__ __forceinline__ void apply_tokens(float (&sums)[Tokens / 2], Column (
 #pragma unroll
   for (int i = 0; i < kLoads; ++i)
     tokens[i] = {output.row_scale.varies_by_row() ? output.row_scale.at(tile.batch, token(i)) : 1, 0};
-  if (bias.data != nullptr) {
+  if (output.has_row_bias()) {
     with_float_type(bias.dtype, [&]<class T>(T) {
       using Bits = std::conditional_t<T::kBits == 32, uint32_t, uint16_t>;
 #pragma unroll
       for (int i = 0; i < kLoads; ++i)
-        tokens[i].bias = T::decode(static_cast<const Bits*>(bias.data)[bias.strides.offset(tile.batch, 0, token(i))]);
+        tokens[i].bias = T::decode(static_cast<const Bits*>(bias.data)[bias.strides.offset(tile.batch, token(i), 0)]);
     });
   }
 #pragma unroll

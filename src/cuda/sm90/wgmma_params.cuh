@@ -12,7 +12,7 @@ struct WgmmaParams {
   Boxes w;
   Boxes out;
   Output output;
-  Matrix token_bias;
+
   Scheduler scheduler;
   WgmmaLaunch launch;
   PreparedLayout layout;
@@ -53,7 +53,7 @@ inline WgmmaParams wgmma_params(const Multiplication& job) {
   // This band makes a wave of tiles about square in bytes.
   const int band = ceil_div(launch.token_tiles, ceil_div(work.m, algorithm.is_fp8() ? 2048 : 1280));
   WgmmaParams params{
-      .output = job.output,
+      .output = algorithm.is_swapped ? job.output.transposed() : job.output,
       .scheduler = Scheduler::of(work.batch, launch.token_tiles, launch.col_tiles, band, algorithm.tokens,
                                  algorithm.is_pair ? 2 * rows : rows),
       .launch = launch,
@@ -71,15 +71,10 @@ inline WgmmaParams wgmma_params(const Multiplication& job) {
       .stores_columns = work.out_order == OutputOrder::kColumns,
 
   };
-  if (algorithm.is_swapped) {
-    const Output& own = job.output;
-    params.output = {own.out.transposed(), {}, own.alpha, own.column_scale, own.row_scale};
-    params.token_bias = own.bias;
-  }
   const auto is_one = [](const Factor& factor) { return factor.data == nullptr && factor.value == 1; };
   params.is_bare = job.output.bias.data == nullptr && is_one(job.output.alpha) && is_one(job.output.row_scale) &&
                    is_one(job.output.column_scale);
-  params.applies_tokens = params.token_bias.data != nullptr || params.output.row_scale.varies_by_row();
+  params.applies_tokens = params.output.varies_by_row();
   if (launch.stores_boxes) {
     const Matrix& out = params.output.out;
     params.out = params.stores_columns
