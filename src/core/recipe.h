@@ -67,8 +67,6 @@ class alignas(16) Recipe {
     return segment;
   }
 
-  BLOCKSCALE_HD Segment load(const Matrix& x, Position at) const { return rescale(load_segment(x, at)); }
-
   /// For any rounding but `kSearch`. `peak` is that of the whole block.
   BLOCKSCALE_HD ScaleChoice choose(uint32_t peak) const { return with_multiplier(scale_for(peak)); }
 

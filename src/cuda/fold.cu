@@ -183,11 +183,12 @@ __global__ __launch_bounds__(kMaxWarps * 32) void fold_kernel(const __grid_const
 }  // namespace
 
 void fold(const std::variant<QuantizedMatrix, PreparedMatrix, Quantizing>& source, const FoldedMatrix& x, Order order,
-          const Gpu& gpu, Stream stream) {
+          Stream stream) {
   const int tokens = ScaleRecord::group_tokens(x.tile_tokens);
   const auto groups = static_cast<unsigned>(x.tiles() * x.tile_tokens / tokens);
   const Grid grid{dim3(x.shape.batch * groups * x.chunks()), dim3(32, tokens / kStripRows)};
-  const bool is_resident = int64_t{grid.blocks.x} * grid.threads.y <= 8 * gpu.sms;
+  const bool is_resident =
+      convert::is_resident(int64_t{grid.blocks.x} * grid.threads.y * 32 / convert::kThreads, convert::current_sms());
   const auto run = [&]<class Source>(const Source& from) {
     const Params<Source> params{from, x, order, groups, is_resident};
     if constexpr (!std::is_same_v<Source, Quantizing>) {

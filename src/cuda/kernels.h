@@ -13,7 +13,7 @@ void unpack(const PreparedMatrix& w, const QuantizedMatrix& q, Stream stream);
 
 /// From MXFP8 or MXFP4, or with rounding from stored NVFP4. The columns of each 16 are put in `order`.
 void fold(const std::variant<QuantizedMatrix, PreparedMatrix, Quantizing>& source, const FoldedMatrix& x, Order order,
-          const Gpu& gpu, Stream stream);
+          Stream stream);
 
 /// The result when K is zero.
 void write_empty_sums(const Output& output, Stream stream);

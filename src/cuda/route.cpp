@@ -228,7 +228,7 @@ Operand Route::weight_panel(Range batches, Range rows, char* workspace, Stream s
   workspace += w_scratch_.staged;
   if (algorithm_.folds_w) {
     const auto folded = FoldedMatrix::at(workspace, shape, folded_rows());
-    std::visit([&](const auto& part) { fold(part, folded, order, gpu_, stream); }, w);
+    std::visit([&](const auto& part) { fold(part, folded, order, stream); }, w);
     return folded;
   }
   const auto packed = PreparedMatrix::at(workspace, work_.format, shape, order, {});
@@ -268,8 +268,7 @@ Operand Route::activation_panel(Range batches, Range rows, Factor& row_scale, ch
   if (work_.fp8_x == Fp8Source::kFolded) {
     const auto folded = FoldedMatrix::at(workspace + x_scratch_.staged, shape, algorithm_.tokens);
     const Order order = work_.layout(algorithm_).order;
-    q != nullptr ? fold(*q, folded, order, gpu_, stream)
-                 : fold(std::get<Quantizing>(source), folded, order, gpu_, stream);
+    q != nullptr ? fold(*q, folded, order, stream) : fold(std::get<Quantizing>(source), folded, order, stream);
     return folded;
   }
   const Format format = q != nullptr ? q->format : std::get<Quantizing>(source).format;

@@ -32,6 +32,4 @@ void for_each_segment(Shape shape, const Body& body, Stream stream) {
                                                SegmentParams<Body>{body, shape.batch, col_tiles}, stream);
 }
 
-__device__ inline bool is_inside(Position at, Shape shape) { return at.row < shape.rows && at.col < shape.cols; }
-
 }  // namespace blockscale::gpu

@@ -59,13 +59,16 @@ def test_which_pairings_have_fp8_kernels(x_format, format):
 
 
 @pytest.mark.gpu
-def test_paired_and_swapped_kernels_are_on_offer():
+def test_paired_swapped_and_folded_kernels_are_on_offer():
     """Without them, the other tests would pass and say nothing of them."""
     x = ones((1100, 1184), "fp8_1x128", "cuda")
     for label, w in layouts(ones((4360, 1184), "fp8_128x128", "cuda")).items():
         for word in ("_pair", "_swapped"):
             assert any(word in name for name in bs.algorithms(x, w)), (label, word)
-            assert not any(word in name for name in bs.algorithms(x, w, out_dtype=torch.float32)), (label, word)
+    for label, w in layouts(ones((4360, 1184), "mxfp4", "cuda")).items():
+        for x_format, ending in (("fp8_1x128", "_pair_swapped_folded"), ("mxfp8", "_pair_folded")):
+            names = bs.algorithms(ones((1100, 1184), x_format, "cuda"), w)
+            assert any(name.endswith(ending) for name in names), (label, ending)
 
 
 @pytest.mark.parametrize("x_format", FP8_FORMATS)

@@ -160,7 +160,7 @@ def test_zero_blocks_may_have_any_scale(pair, side, device, m):
     q = from_codes(codes, format)
     finite = scale_samples(format, device)[:255]
     q = like(q, scales=finite[torch.randint(0, 255, is_zero.shape, device=device)].where(is_zero, q.scales))
-    x, w = in_order(side, q, shifted(small_integers((other_rows, 672), pair[1 - side], device), -2))
+    x, w = in_order(side, q, shifted(small_integers((other_rows, 672), pair[1 - side], device), 2))
     expected = Expected(x, w)
     for name, y in every_fp8_way(x, w):
         # A 16-bit kernel rounds its sums where the significand of an fp32 scale changes.

@@ -86,9 +86,10 @@ class Multiplier {
         const Exchange<Config> exchange(x_.data, header_.arrived, warp_in_block, Config::kIsLight ? params_.ways : 1,
                                         params_.split, tokens);
         exchange.send(own);
-        if (params_.applies_tokens) cutlass::arch::NamedBarrier::sync(block_.math_threads() + 32, kTokenScalesBarrier);
+        if (params_.shares_token_scales)
+          cutlass::arch::NamedBarrier::sync(block_.math_threads() + 32, kTokenScalesBarrier);
         exchange.finish(params_.output, params_.has_plain_output, tile, n, columns,
-                        params_.applies_tokens ? header_.token_scales : nullptr);
+                        params_.shares_token_scales ? header_.token_scales : nullptr);
       }
     });
   }

@@ -314,7 +314,8 @@ class Fp8WarpTile : public TileSums<Config::kTokens> {
                                        : at.groups.y;
         // An addition is quicker with one of its operands in a uniform register.
         const float shared = __int_as_float(__reduce_max_sync(~0U, __float_as_int(own)));
-        partial.of_group[i] = kDefersRows ? float2{shared, shared} : float2{own * partial.rows.x, own * partial.rows.y};
+        partial.of_group[i] =
+            kDefersRows ? float2{shared, shared} : float2{product(own, partial.rows.x), product(own, partial.rows.y)};
       }
     }
   }
@@ -332,7 +333,7 @@ class Fp8WarpTile : public TileSums<Config::kTokens> {
       return 0;
     } else {
       float4 four;
-      add_by_token(part, partial.sums, kDefersRows ? float2{1, 1} : partial.rows, [&](int run) {
+      add_by_token<!kDefersRows>(part, partial.sums, partial.rows, [&](int run) {
         const int in_part = run - part * kPartRuns;
         four = in_part < kEarlyRuns ? partial.of_run[in_part] : load_now<float4>(partial.tokens + 64 * run);
         return four;
@@ -368,7 +369,7 @@ class Fp8WarpTile : public TileSums<Config::kTokens> {
         slabs.multiply(own.fragment, part, block, partial, false);
         cute::warpgroup_commit_batch();
         finish_mmas(partial);
-        add_by_token(part, partial, own.scale, [&](int run) {
+        add_by_token<true>(part, partial, own.scale, [&](int run) {
           Words four = load_as<Words>(tokens + 64 * run);
 #pragma unroll
           for (uint32_t& word : four.word) word = word << shift & mask;
@@ -383,7 +384,7 @@ class Fp8WarpTile : public TileSums<Config::kTokens> {
   }
 
   /// `scales_of(run)` gives those of the lane's four tokens in a run of 16.
-  template <class ScalesOf>
+  template <bool ScalesRows, class ScalesOf>
   __device__ __forceinline__ void add_by_token(int part, const float (&partial)[kPartSums], float2 rows,
                                                ScalesOf scales_of) {
 #pragma unroll
@@ -394,10 +395,13 @@ class Fp8WarpTile : public TileSums<Config::kTokens> {
       for (int i = 0; i < 8; ++i) {
         float& sum = this->sums[part * kPartSums + 8 * run + i];
         const float token = tokens[i / 4 * 2 + i % 2];
-        sum = fmaf(partial[8 * run + i], token * (i / 2 % 2 == 0 ? rows.x : rows.y), sum);
+        sum = fmaf(partial[8 * run + i], ScalesRows ? product(token, i / 2 % 2 == 0 ? rows.x : rows.y) : token, sum);
       }
     }
   }
+
+  /// Of two scales. Rounding towards zero keeps it finite, so that a block of zeros adds zero whatever its scale.
+  __device__ static float product(float a, float b) { return __fmul_rz(a, b); }
 
   /// Keeps the compiler from moving the load to its use.
   template <class V>

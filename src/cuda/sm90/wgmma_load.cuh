@@ -100,7 +100,7 @@ class ActivationMover {
       load_tile(tile, is_first, lane);
       if (params_.launch.stores_boxes) {
         lend_stages(tile);
-      } else if (params_.applies_tokens) {
+      } else if (params_.shares_token_scales) {
         load_token_scales(tile, lane);
       }
     });

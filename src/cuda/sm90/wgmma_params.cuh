@@ -30,7 +30,8 @@ struct WgmmaParams {
   bool has_plain_output;  ///< 16-bit with aligned rows
   bool stores_columns;
   bool applies_tokens;
-  bool is_bare;  ///< the output is the sums as they are
+  bool shares_token_scales;  ///< through the header, for an exchange
+  bool is_bare;              ///< the output is the sums as they are
 
   // For FP8. The scales are those of blockwise operands, and the records those of folded ones.
 
@@ -75,6 +76,7 @@ inline WgmmaParams wgmma_params(const Multiplication& job) {
   params.is_bare = job.output.bias.data == nullptr && is_one(job.output.alpha) && is_one(job.output.row_scale) &&
                    is_one(job.output.column_scale);
   params.applies_tokens = params.output.varies_by_row();
+  params.shares_token_scales = params.applies_tokens && params.has_plain_output && !launch.stores_boxes;
   if (launch.stores_boxes) {
     const Matrix& out = params.output.out;
     params.out = params.stores_columns

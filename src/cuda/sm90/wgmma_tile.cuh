@@ -15,7 +15,7 @@ constexpr int kJoinBarrier = 3;
 constexpr int kTokenScalesBarrier = 4;
 
 /// How finely the FP8 loop scales the sums of a chunk of x. With `kAsRecorded`, each `ScaleRecord` says.
-enum class Scaling : uint8_t { kByGroup, kByToken, kByBlock, kAsRecorded };
+enum class Scaling : uint8_t { kByGroup, kByToken, kAsRecorded };
 
 template <class Encoding, WgmmaShape Shape>
 struct TileConfig {
