@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from ._checks import refuse_type, require_float_dtype, require_tensor, with_one_batch_scale, with_one_batch_stride
@@ -17,19 +17,25 @@ from ._quantized import QuantizedTensor
 Activations = Tensor | QuantizedTensor
 Weight = QuantizedTensor | PreparedWeight
 
+_REFUSALS = (RuntimeError, BufferError, ValueError)
+
 _linear = native.linear
 _mark_written = torch.autograd.graph.increment_version
 
 
+def _has_tangent(tensor: Tensor) -> bool:
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
 def _is_unusual(tensor: Tensor) -> bool:
     """Whether the library must not be handed `tensor` as it is."""
-    return tensor.requires_grad or tensor.is_neg() or tensor.ndim > 3 or unpack_dual(tensor).tangent is not None
+    return tensor.requires_grad or tensor.is_neg() or tensor.ndim > 3 or _has_tangent(tensor)
 
 
 def _readable(name: str, tensor: Tensor) -> Tensor:
     """`tensor` in a form that the library can take. Only multipliers and unusual tensors come here."""
     require_tensor("linear", name, tensor)
-    if unpack_dual(tensor).tangent is not None:
+    if _has_tangent(tensor):
         raise ValueError(f"linear: {name} must not have a forward-mode tangent, because none is computed; detach it")
     if tensor.requires_grad and torch.is_grad_enabled():
         raise ValueError(
@@ -68,8 +74,7 @@ def _new_output(x: Activations, w: Weight, dtype: torch.dtype | None) -> Tensor:
     return torch.empty((*rows, *w_shape[-2:-1]), dtype=dtype, device=w.device)
 
 
-def _call(
-    function: Callable[..., Any],
+def _arguments(
     x: Activations,
     w: Weight,
     bias: Tensor | None,
@@ -77,12 +82,11 @@ def _call(
     out: Tensor | None,
     out_dtype: torch.dtype | None,
     algorithm: str | None,
-    workspace: Tensor | None,
     activations: str | None,
     activation_scale: float | Tensor | None,
     approximate: bool | None,
-) -> tuple[Any, Tensor]:
-    """Returns what the library's `function` does, and the output that it was given."""
+) -> tuple[tuple[Any, ...], Tensor]:
+    """Returns all that the library takes but the workspace, and the output among that."""
     if isinstance(x, Tensor):
         x_operand: tuple[Any, ...] = (FLOAT, _readable("x", x) if _is_unusual(x) else x)
     elif isinstance(x, QuantizedTensor):
@@ -106,25 +110,14 @@ def _call(
         out = _writable(out)
     if out_dtype is not None and out_dtype != out.dtype:
         refuse_type("linear", "out", f"{out_dtype}, as out_dtype says", out.dtype)
-    try:
-        return function(
-            *x_operand,
-            *w._operand,
-            out,
-            algorithm,
-            bias,
-            alpha,
-            workspace,
-            activations,
-            activation_scale,
-            bool(approximate),
-        ), out
-    except (RuntimeError, BufferError, ValueError):
-        # Some tensors cannot even be handed over. Looking for those only now keeps every other call short.
-        for name, value in (("x", x), ("bias", bias), ("alpha", alpha), ("out", out), ("workspace", workspace)):
-            if isinstance(value, Tensor):
-                require_tensor("linear", name, value)
-        raise
+    return (*x_operand, *w._operand, out, algorithm, bias, alpha, activations, activation_scale, bool(approximate)), out
+
+
+def _explain(**tensors: object) -> None:
+    """Some tensors cannot even be handed over. Looking for those only after a failure keeps every other call short."""
+    for name, value in tensors.items():
+        if isinstance(value, Tensor):
+            require_tensor("linear", name, value)
 
 
 def linear(
@@ -156,25 +149,15 @@ def linear(
         workspace: `workspace_bytes(...)` of scratch memory, in place of memory from torch's allocator.
         approximate: lets the GPU round NVFP4 weights, and x, to FP8 where that is quicker.
     """
-    missing_bytes, result = _call(
-        _linear, x, w, bias, alpha, out, out_dtype, algorithm, workspace, activations, activation_scale, approximate
+    arguments, result = _arguments(
+        x, w, bias, alpha, out, out_dtype, algorithm, activations, activation_scale, approximate
     )
-    if missing_bytes:
-        workspace = torch.empty(missing_bytes, dtype=torch.uint8, device=w.device)
-        _call(
-            _linear,
-            x,
-            w,
-            bias,
-            alpha,
-            result,
-            out_dtype,
-            algorithm,
-            workspace,
-            activations,
-            activation_scale,
-            approximate,
-        )
+    try:
+        if missing_bytes := _linear(*arguments, workspace):
+            _linear(*arguments, torch.empty(missing_bytes, dtype=torch.uint8, device=w.device))
+    except _REFUSALS:
+        _explain(x=x, bias=bias, alpha=alpha, out=result, workspace=workspace)
+        raise
     if out is None:
         return result
     if result is not out and result.data_ptr() != out.data_ptr():
@@ -185,12 +168,18 @@ def linear(
 
 
 def _ask(function: Callable[..., Any], x: Activations, w: Weight, bias: Tensor | None, **keywords: Any) -> Any:
-    names = ("alpha", "out", "out_dtype", "algorithm", "workspace", "activations", "activation_scale", "approximate")
+    names = ("alpha", "out", "out_dtype", "algorithm", "activations", "activation_scale", "approximate")
     options = [keywords.pop(name, None) for name in names]
+    workspace = keywords.pop("workspace", None)
     if keywords:
         raise TypeError(f"linear() got an unexpected keyword argument '{next(iter(keywords))}'")
     with torch.no_grad():
-        return _call(function, x, w, bias, *options)[0]
+        arguments, out = _arguments(x, w, bias, *options)
+    try:
+        return function(*arguments, workspace)
+    except _REFUSALS:
+        _explain(x=x, bias=bias, out=out, workspace=workspace)
+        raise
 
 
 def algorithms(x: Activations, w: Weight, bias: Tensor | None = None, **keywords: Any) -> list[str]:

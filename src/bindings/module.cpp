@@ -154,10 +154,12 @@ struct LinearCall {
         options{in.optional_view("bias"),
                 in.scale("alpha"),
                 algorithm,
-                in.optional_view("workspace"),
+                std::nullopt,
                 in.activation_format(),
                 in.optional_scale("activation_scale"),
-                in.integer() != 0} {}
+                in.integer() != 0} {
+    options.workspace = in.optional_view("workspace");
+  }
 
   Activations x;
   Weight w;

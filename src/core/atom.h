@@ -10,6 +10,7 @@
 // conflict. FP8 in the 8-bit order is instead row-major with TMA's 128-byte swizzle, so it can be either operand.
 #pragma once
 
+#include "core/lowering.h"
 #include "core/prepared.h"
 #include "core/segment.h"
 
@@ -114,6 +115,7 @@ struct RowSummary {
 template <class E>
 struct Atom {
   static constexpr int kCodeBytes = kStripRows * kAtomCols * E::kBits / 8;
+  static constexpr int kGuardOffset = kCodeBytes + kStripRows * 4;
   static constexpr int kCellsPerStep = E::kBits / 4;
   using ScaleBits = Quarter<E>::ScaleBits;
 
@@ -142,7 +144,11 @@ struct Atom {
     return (word >> 3 * i | word << (32 - 3 * i) % 32) & kFp4Pair;
   }
 
-  /// Writes quarter t of rows g and g + 8.
+  BLOCKSCALE_HD static bool has_guards(const PreparedLayout& layout) {
+    return std::is_same_v<E, Mxfp8> && layout.order == Order::k8Bit;
+  }
+
+  /// Writes quarter t of rows g and g + 8. The caller writes any guards.
   BLOCKSCALE_HD static void store(uint8_t* atom, const PreparedLayout& layout, int g, int t,
                                   const Quarter<E> (&rows)[2]) {
     const int scale_bytes = layout.scale_bytes;
@@ -175,6 +181,14 @@ struct Atom {
         for (int i = 0; i < 4; ++i) word_of(rows, s, half, i) = source.word[i];
       }
       rows[s].scales = *reinterpret_cast<const ScaleBits*>(atom + scale_offset(g + 8 * s, t, layout.scale_bytes));
+    }
+    if (!has_guards(layout) || (atom[kGuardOffset + 4 * g + t] & lowering::kBare) != 0) return;
+    BLOCKSCALE_UNROLL
+    for (int s = 0; s < 2; ++s) {
+      const uint32_t drop =
+          lowering::drop_of(*reinterpret_cast<const uint32_t*>(atom + scale_offset(g + 8 * s, 0, 0)), t);
+      BLOCKSCALE_UNROLL
+      for (uint32_t& word : rows[s].codes.word) word = lowering::raise(word, drop);
     }
   }
 
@@ -293,12 +307,14 @@ BLOCKSCALE_HD void load_share(const PreparedMatrix& w, AtomShare share, Quarter<
   Atom<E>::load(share.atom(w), w.layout, share.g(), share.t(), rows);
 }
 
-template <class E>
-BLOCKSCALE_HD void pack_share(const Quarter<E> (&rows)[2], const PreparedMatrix& w, AtomShare share,
-                              RowSummary (&summaries)[2]) {
-  Atom<E>::store(share.atom(w), w.layout, share.g(), share.t(), rows);
+/// `lower(rows)` runs if the atom has guards. It may lower the rows, and returns the lane's guard.
+template <class E, class Lower>
+BLOCKSCALE_HD void pack_share(Quarter<E> (&rows)[2], const PreparedMatrix& w, AtomShare share,
+                              RowSummary (&summaries)[2], Lower lower) {
   summaries[0].add(rows[0]);
   summaries[1].add(rows[1]);
+  if (Atom<E>::has_guards(w.layout)) share.atom(w)[Atom<E>::kGuardOffset + share.lane] = lower(rows);
+  Atom<E>::store(share.atom(w), w.layout, share.g(), share.t(), rows);
 }
 
 template <class E>

@@ -25,7 +25,7 @@ constexpr Order order_for(Format format, std::optional<Format> activations) {
   return suits_fp8_cores(format) && activations && suits_fp8_cores(*activations) ? Order::k8Bit : Order::k16Bit;
 }
 
-/// After the scales of an MXFP8 atom in the 8-bit order: for each lane, whether its blocks must keep their own scales.
+/// After the scales of an MXFP8 atom in the 8-bit order: a `lowering::Guard` for each lane.
 constexpr int kGuardBytes = 32;
 
 /// The shape of a weight in atoms.

@@ -110,7 +110,7 @@ class CpuBackend final : public Backend {
             const AtomShare share{b, static_cast<int>(strip), chunk, lane};
             Quarter<E> rows[2];
             load_share(q, share, rows);
-            pack_share(rows, w, share, summaries[lane / 4]);
+            pack_share(rows, w, share, summaries[lane / 4], [](auto& /*rows*/) { return lowering::kBare; });
           }
         }
         uint8_t* states = w.row_states + (b * w.layout.strips + strip) * kStripRows;

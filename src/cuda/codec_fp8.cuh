@@ -22,13 +22,6 @@ struct ScaledFragment {
   float2 scale;  ///< of the top and the bottom row
 };
 
-/// Over the four lanes that share a row.
-template <class T>
-__device__ inline T quad_max(T value) {
-  value = max(value, __shfl_xor_sync(~0U, value, 1));
-  return max(value, __shfl_xor_sync(~0U, value, 2));
-}
-
 /// Rounds two pairs of halves to E4M3, and keeps NaN.
 __device__ inline uint32_t to_e4m3(__half2 low, __half2 high) {
   uint32_t codes;
@@ -83,66 +76,38 @@ struct Fp8Codec<Folded> : Fp8Codec<Blockwise> {
   using Fp8Codec<Blockwise>::Fp8Codec;
 };
 
-/// Subtracts from each code's exponent how far its block's scale is below the largest of the four. That is exact down
-/// to 2^-6, and off by at most 2^-7 below it.
+/// The codes were lowered when they were prepared; see lowering.h.
 template <>
 struct Fp8Codec<Mxfp8> {
   using Operand = E4M3;
-  static constexpr int kGuardOffset = Atom<Mxfp8>::kCodeBytes + kStripRows * 4;
 
   RawScales scales;
-  uint32_t drops[2];  ///< a byte for each block
+  uint32_t largest;  ///< scale byte, twice for each row
   float2 scale;
 
   __device__ Fp8Codec(RawScales scales, uint32_t /*tops*/) : scales(scales) {
-    const uint32_t even =
-        __vmaxu2(pick_bytes(scales.top, scales.bottom, 0x4400), pick_bytes(scales.top, scales.bottom, 0x6622));
-    const uint32_t odd =
-        __vmaxu2(pick_bytes(scales.top, scales.bottom, 0x5511), pick_bytes(scales.top, scales.bottom, 0x7733));
-    const uint32_t largest = __vmaxu2(even, odd);
-    drops[0] = (pick_bytes(largest, 0, 0x0000) - scales.top) << 3 & 0x78787878;
-    drops[1] = (pick_bytes(largest, 0, 0x2222) - scales.bottom) << 3 & 0x78787878;
+    const auto of_block = [&](int block) { return pick_bytes(scales.top, scales.bottom, 0x4400 + 0x1111 * block); };
+    largest = __vmaxu2(__vmaxu2(of_block(0), of_block(1)), __vmaxu2(of_block(2), of_block(3)));
     // An infinity in place of the NaN scale does as well.
     scale = {__uint_as_float(max(largest << 23 & kFloatInfinity, 1U << 22)),
              __uint_as_float(max(largest << 7 & kFloatInfinity, 1U << 22))};
   }
 
-  __device__ Fragment folded(BlockWords<Mxfp8> words, int block) const {
-    Fragment fragment;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      // A byte's top bit survives the subtraction unless its magnitude was less.
-      const uint32_t positive = ~words.word[i] & 0x80808080;
-      const uint32_t lowered = words.word[i] + positive - pick_bytes(drops[i % 2], 0, 0x1111 * block);
-      fragment.reg[i] = (lowered ^ positive) & pick_bytes_or_signs(lowered, 0xBA98);
-    }
-    return fragment;
-  }
-
+  __device__ Fragment folded(BlockWords<Mxfp8> words, int /*block*/) const { return bits_as<Fragment>(words); }
   __device__ ScaledFragment bare(BlockWords<Mxfp8> words, int block) const {
     return {bits_as<Fragment>(words), block_scales(scales, block)};
   }
 
-  /// Run by a warp that holds an atom. A block may be folded if that is exact, or leaves a magnitude of 8 or more:
-  /// then no element moves by more than 2^-10 of the block's largest.
-  __device__ static void write_guard(uint8_t* atom, int lane, const Quarter<Mxfp8> (&rows)[2]) {
-    bool trips = false;
+  /// Adding the drop back overflows a wrapped magnitude into its sign. The carry from a neighbour does that only to
+  /// NaN.
+  __device__ void clear_wrapped(Fragment& fragment, int block) const {
+    const uint32_t drops[2] = {(pick_bytes(largest, 0, 0x0000) - scales.top) << 3 & 0x78787878,
+                               (pick_bytes(largest, 0, 0x2222) - scales.bottom) << 3 & 0x78787878};
 #pragma unroll
-    for (const Quarter<Mxfp8>& row : rows) {
-      const uint32_t drop = min(8 * (quad_max(row.scales) - row.scales), 128U);
-      const auto at_least = [](uint32_t word, uint32_t code) {
-        return (word & 0x7F7F7F7F) + (128 - min(code, 128U)) * 0x01010101;
-      };
-      uint32_t underflows = 0;
-      uint32_t stays_large = 0;
-#pragma unroll
-      for (const uint32_t word : row.codes.word) {
-        underflows |= at_least(word, 1) & ~at_least(word, drop + 0x08);
-        stays_large |= at_least(word, drop + 0x50);
-      }
-      trips |= drop != 0 && (underflows & 0x80808080) != 0 && (stays_large & 0x80808080) == 0;
+    for (int i = 0; i < 4; ++i) {
+      uint32_t& codes = fragment.reg[i];
+      codes &= ~pick_bytes_or_signs((codes + pick_bytes(drops[i % 2], 0, 0x1111 * block)) ^ codes, 0xBA98);
     }
-    atom[kGuardOffset + lane] = trips;
   }
 };
 

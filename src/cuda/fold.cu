@@ -61,6 +61,13 @@ __device__ void load_share(const Quantizing& input, AtomShare share, Quarter<E> 
   }
 }
 
+/// Over the four lanes that share a row.
+template <class T>
+__device__ inline T quad_max(T value) {
+  value = max(value, __shfl_xor_sync(~0U, value, 1));
+  return max(value, __shfl_xor_sync(~0U, value, 2));
+}
+
 /// One block in fp16, and the biased exponents that it can be moved under.
 struct Block {
   __half2 pairs[2 * kBlockWords];

@@ -1,5 +1,5 @@
 // Between the standard layouts and the prepared one. A block takes a strip, and its warps take the atoms in turn.
-#include "cuda/codec_fp8.cuh"
+#include "core/atom.h"
 #include "cuda/kernels.h"
 #include "cuda/runtime.h"
 
@@ -23,6 +23,29 @@ struct Params {
   Grid grid() const { return {dim3(w.shape.batch * w.layout.strips), dim3(32, std::min(w.layout.chunks, kMaxWarps))}; }
 };
 
+/// Run by a warp that holds an atom. Returns the lane's guard.
+template <class E>
+__device__ uint8_t lower_atom(Quarter<E> (&rows)[2]) {
+  const int block = threadIdx.x % 4;
+  uint32_t drops[2];
+  uint32_t guard = 0;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    uint32_t scales = rows[half].scales << 8 * block;
+    scales |= __shfl_xor_sync(~0U, scales, 1);
+    scales |= __shfl_xor_sync(~0U, scales, 2);
+    drops[half] = lowering::drop_of(scales, block);
+    guard |= lowering::guard_of(rows[half].codes.word, drops[half]);
+  }
+  if (__any_sync(~0U, guard & lowering::kBare)) return lowering::kBare;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+#pragma unroll
+    for (uint32_t& word : rows[half].codes.word) word = lowering::lower(word, drops[half]);
+  }
+  return guard;
+}
+
 template <class E, class Source>
 __global__ __launch_bounds__(kMaxWarps * 32) void pack_kernel(const __grid_constant__ Params<Source> params) {
   __shared__ int lowest[kStripRows];
@@ -42,10 +65,7 @@ __global__ __launch_bounds__(kMaxWarps * 32) void pack_kernel(const __grid_const
   for (; share.chunk < w.layout.chunks; share.chunk += blockDim.y) {
     Quarter<E> rows[2];
     load_share(params.other, share, rows);
-    pack_share(rows, w, share, summaries);
-    if constexpr (std::is_same_v<E, Mxfp8>) {
-      if (w.layout.order == Order::k8Bit) Fp8Codec<E>::write_guard(share.atom(w), share.lane, rows);
-    }
+    pack_share(rows, w, share, summaries, [](Quarter<E>(&own)[2]) { return lower_atom(own); });
   }
   for (int half = 0; half < 2; ++half) {
     atomicMin(&lowest[share.g() + 8 * half], summaries[half].lowest);

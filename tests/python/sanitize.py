@@ -5,13 +5,15 @@ PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck python tests/
 Outputs are filled beforehand, because initcheck does not see what TMA stores.
 """
 
+import re
+
 import torch
 from oracle import (
-    FP8_PAIRS,
     Expected,
     check_equal,
     every_way,
     integers_for_every_route,
+    is_fp8,
     like,
     quantized_activations,
     random_weight,
@@ -50,14 +52,35 @@ q, x = random_weight((2104, 256), "fp8_128x128", "cuda"), torch.randn(1400, 256,
 Expected(x, q).check(bs.linear(x, bs.prepare(q), out=x.new_zeros(1400, 2104), algorithm="wgmma_160x128"))
 runs += 1
 
-# The FP8 kernels, with operands that take each route. The second shape has paired and swapped ones.
-for pair in FP8_PAIRS:
-    for m, n, k, dtype in [(37, 77, 2336, torch.float32), (136, 200, 288, torch.bfloat16)]:
+# The FP8 kernels, with operands that take each route. The second shape has paired, swapped and folded ones.
+PAIRS = [
+    ("fp8_1x128", "fp8_128x128"),
+    ("fp8_1x128", "mxfp4"),
+    ("mxfp8", "mxfp8"),
+    ("mxfp4", "mxfp4"),
+    ("mxfp8", "fp8_1x128"),
+]
+for pair in PAIRS:
+    for m, n, k, dtype in [(37, 77, 2336, torch.float32), (264, 200, 800, torch.bfloat16)]:
         x, q = integers_for_every_route(pair, m, n, k, "cuda")
-        answer = values(x) @ values(q).T
-        for name, y in every_way(x, q, out=torch.full((m, n), torch.nan, device="cuda", dtype=dtype)):
-            check_equal(y, answer, f"{pair} {name}")
+        answer, w = values(x) @ values(q).T, bs.prepare(q, activations=pair[0])
+        out = torch.empty(m, n, device="cuda", dtype=dtype)
+        # The best of each way of finishing, and of the widest tile.
+        kinds = {
+            (re.sub(r"[\dx]", "", name), "_256x" in name): name
+            for name in reversed(bs.algorithms(x, w, out=out))
+            if is_fp8(name)
+        }
+        for name in kinds.values():
+            check_equal(bs.linear(x, w, out=out.fill_(torch.nan), algorithm=name), answer, f"{pair} {name}")
             runs += 1
+
+# A transposed and a gated input to the quantizers, and the conversion of scales.
+x = torch.randn(352, 200, device="cuda", dtype=torch.bfloat16).T
+for format in bs.FORMATS:
+    for floats, gate in ((x, None), (x[:, :320].contiguous(), "silu")):
+        q = bs.quantize(floats, format, gate=gate).with_scale_layout("swizzled")
+        assert torch.equal(q.dequantize().cpu(), bs.quantize(floats.cpu(), format, gate=gate).dequantize())
 
 # An x that is quantized on the way, and NVFP4 weights on the FP8 kernels.
 x = torch.randn(21, 544, device="cuda", dtype=torch.bfloat16)

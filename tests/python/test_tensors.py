@@ -47,6 +47,17 @@ def test_unpack_returns_any_bytes_that_were_prepared(format, layout, shape, hint
     assert w.unpack().shape == q.shape
 
 
+@pytest.mark.parametrize("span", [1, 3, 5])
+def test_unpack_returns_mxfp8_codes_that_were_lowered(span, device):
+    """With scales this close, the layout for the FP8 tensor cores changes the codes. Every code is among them."""
+    q = ones((80, 1056), "mxfp8", device)
+    raw(q.data).random_(0, 256)[:, ::32] = 0x7E
+    raw(q.scales).random_(120, 121 + span)
+    raw(q.data)[::3, 32:64] &= 0x80
+    raw(q.scales)[::3, 1] = 0
+    assert_same(bs.prepare(q, activations="mxfp8").unpack(), q)
+
+
 @formats
 @pytest.mark.parametrize("k", [256, 4096])
 @hints

@@ -96,7 +96,8 @@ class Fp8WarpTile : public TileSums<Config::kTokens> {
   static constexpr int kPartGroups = ceil_div(Config::kPartTokens, Config::kGroupTokens);
 
   static constexpr bool kIsFolded = std::is_same_v<E, Folded>;
-  static constexpr bool kIsGuarded = kIsFolded || std::is_same_v<E, Mxfp8>;
+  static constexpr bool kIsLowered = std::is_same_v<E, Mxfp8>;
+  static constexpr bool kIsGuarded = kIsFolded || kIsLowered;
   static constexpr bool kIsRecorded = Config::kScaling == Scaling::kAsRecorded;
 
   /// Runs whose scales are loaded under the MMAs, as far as the registers go.
@@ -148,7 +149,8 @@ class Fp8WarpTile : public TileSums<Config::kTokens> {
     Slabs slabs;
     Decode decode{{}, 0};
     float2 groups;
-    uint32_t guard = 0;
+    uint32_t guard = 0;  ///< nonzero in some lane if the warpgroup must scale w by block
+    bool wraps = false;
 
     __device__ Cursor(Ring& w, Ring& x, int chunks, const uint8_t* records, RowScales w_scales, uint32_t tops)
 
@@ -204,11 +206,14 @@ class Fp8WarpTile : public TileSums<Config::kTokens> {
       if constexpr (kIsFolded) {
         const auto common = load_as<float2>(atoms() + w_scales.start);
         guard = fminf(common.x, common.y) < ScaleRecord::kByToken;
-      } else if constexpr (kIsGuarded) {
+      } else if constexpr (kIsLowered) {
         // Between them the lanes read those of all four atoms of the warpgroup.
-        constexpr int kAtomBytes = Decode::kGuardOffset + kGuardBytes;
+        constexpr int kAtomBytes = Atom<E>::kGuardOffset + kGuardBytes;
         const int atoms_away = threadIdx.x / 8 % 4 - threadIdx.x / 32 % 4;
-        guard = load_as<uint32_t>(atoms() + atoms_away * kAtomBytes + Decode::kGuardOffset + threadIdx.x % 8 * 4);
+        const auto guards =
+            load_as<uint32_t>(atoms() + atoms_away * kAtomBytes + Atom<E>::kGuardOffset + threadIdx.x % 8 * 4);
+        guard = guards & lowering::kBare;
+        wraps = __any_sync(~0U, atoms_away == 0 && (guards & lowering::kWraps * lowering::kEachByte) != 0);
       }
     }
 
@@ -233,7 +238,16 @@ class Fp8WarpTile : public TileSums<Config::kTokens> {
           blocks[block + i * kBlocksPerLoad / 4].word[i % (4 / kBlocksPerLoad)] = words.word[i];
       }
 #pragma unroll
-      for (int block = 0; block < kBlocks; ++block) to[block] = in_registers(decode.folded(blocks[block], block));
+      for (int block = 0; block < kBlocks; ++block) to[block] = decode.folded(blocks[block], block);
+      if constexpr (kIsLowered) {
+        if (wraps) [[unlikely]] {
+          const Decode again = load_scales();
+#pragma unroll
+          for (int block = 0; block < kBlocks; ++block) again.clear_wrapped(to[block], block);
+        }
+      }
+#pragma unroll
+      for (Fragment& fragment : to) fragment = in_registers(fragment);
     }
 
     __device__ BlockWords<E> load_block(int block) const {
@@ -350,6 +364,12 @@ class Fp8WarpTile : public TileSums<Config::kTokens> {
     for (int block = 0; block < kBlocks; ++block) {
       const BlockWords<E> words = Config::kDecodes ? at.load_block(block) : BlockWords<E>{};
       ScaledFragment own = folded ? ScaledFragment{decode.folded(words, block), {1, 1}} : decode.bare(words, block);
+      if constexpr (kIsLowered) {
+        if ((at.atoms()[Atom<E>::kGuardOffset] & lowering::kBare) == 0) {
+          decode.clear_wrapped(own.fragment, block);
+          own.scale = decode.scale;
+        }
+      }
       if (Config::kDecodes) own.fragment = in_registers(own.fragment);
       const bool is_packed = kIsRecorded && block > 0;
       const uint8_t* tokens = at.record() + at.token_offset +
