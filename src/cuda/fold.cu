@@ -164,11 +164,12 @@ __global__ __launch_bounds__(kMaxWarps * 32) void fold_kernel(const __grid_const
   const bool is_huge = of_group > ScaleRecord::kHugeExponent;
   const bool by_group = !is_huge && need.x <= need.y;
   const bool by_token = !is_huge && need.z == 0;
-  if (threadIdx.y == 0 && share.lane < (is_halved ? 1 : 2)) {
-    reinterpret_cast<float*>(record)[half_of_tile + share.lane] = by_group   ? E8M0::decode(of_group)
-                                                                  : by_token ? ScaleRecord::kByToken
-                                                                  : is_huge  ? ScaleRecord::kHuge
-                                                                             : ScaleRecord::kByBlock;
+  // Each half of a tile writes every other word of the record's head.
+  if (threadIdx.y == 0 && share.lane < ScaleRecord::kFirstBlock / 4 && (!is_halved || share.lane % 2 == half_of_tile)) {
+    const float by_block = is_huge ? ScaleRecord::kHuge : ScaleRecord::kByBlock;
+    reinterpret_cast<float*>(record)[share.lane] = by_group   ? E8M0::decode(of_group)
+                                                   : by_token ? ScaleRecord::kByToken
+                                                              : by_block;
   }
 #pragma unroll
   for (int half = 0; half < 2; ++half) {

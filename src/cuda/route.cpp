@@ -123,7 +123,7 @@ void launch_kernel(const Multiplication& job, Stream stream) {
 
 Route::Route(const Problem& problem, std::string_view algorithm)
     : problem_(problem), gpu_(describe(problem.device)), panel_(problem.output.out.shape) {
-  work_ = workload_of(problem);
+  work_ = workload_of(problem);  // GCC 12 crashes on this as an initializer.
   if (work_.k == 0) return;
   algorithm_ = algorithm.empty() ? plan(work_, gpu_) : find(algorithm);
   if (work_.converts_x(algorithm_) || work_.converts_w(algorithm_) || is_transposed(problem.w)) choose_panels();

@@ -89,17 +89,23 @@ struct Ring {
     if (cute::elect_one_sync()) barriers.empty[stage].arrive();
   }
 
-  /// The same, with no branch.
-  __device__ void release_if(bool wanted, int stage) const {
-    asm volatile(
-        "{ .reg .pred p, q; elect.sync _|p, ~0; setp.ne.and.b32 q, %1, 0, p; @q mbarrier.arrive.shared::cta.b64 _, "
-        "[%0]; }"
-        :
-        : "r"(cute::cast_smem_ptr_to_uint(barriers.empty) + 8 * stage), "r"(static_cast<int>(wanted))
-        : "memory");
+  /// Run by one thread, which stands for `readers` of the current stage.
+  __device__ void release_for(int readers) const {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(
+                     cute::cast_smem_ptr_to_uint(barriers.empty + position.stage)),
+                 "r"(readers)
+                 : "memory");
   }
 
-  /// For a ring whose readers are counted in threads. Releases the current stage once the loads that `loaded` depends
+  /// For a ring whose readers are counted in threads. It has no branch.
+  __device__ void release_by_lane_if(bool wanted, int stage) const {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }"
+                 :
+                 : "r"(cute::cast_smem_ptr_to_uint(barriers.empty) + 8 * stage), "r"(static_cast<int>(wanted))
+                 : "memory");
+  }
+
+  /// For the same. Releases the current stage once the loads that `loaded` depends
   /// on have returned, which is quicker than a fence. The ring must be pinned.
   __device__ void release_by_lane(uint32_t loaded = 0) {
     barriers.empty[advance() + (loaded & unknown_zero())].arrive();

@@ -141,7 +141,7 @@ class Multiplier {
       write_slab<Float16, Config>(own.sums, strip, params_.stores_columns, x_.stage());
     }
 
-    if (lane < params_.groups) header_.x.empty[x_.position.stage].arrive();
+    if (lane < params_.groups) x_.release_for(Config::kWarpArrivals);
     for (int group = strip / 4; group < params_.groups; ++group) x_.advance();
   }
 

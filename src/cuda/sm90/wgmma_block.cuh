@@ -52,15 +52,16 @@ struct WgmmaBlock {
       // Every lane of a loader that gathers scales arrives, and one of them once more.
       constexpr int kWWriters = Config::kGathersW ? 33 : 1;
       constexpr int kXWriters = (Config::kGatheredTokens > 0 ? 33 : 1) + (Config::kHasOneRing ? kWWriters : 0);
-      if (!Config::kHasOneRing) header.w.initialize(warp, warps, w.stages, kWWriters, params.groups * 4);
-      header.x.initialize(warps - 1 - warp, warps, x.stages, kXWriters, params.groups * 4);
+      const int readers = params.groups * 4 * Config::kWarpArrivals;
+      if (!Config::kHasOneRing) header.w.initialize(warp, warps, w.stages, kWWriters, readers);
+      header.x.initialize(warps - 1 - warp, warps, x.stages, kXWriters, readers);
       if (warp == 0) header.previous_has_ended = 0;
     }
   }
 
   /// Run once by every warp, before it uses a barrier.
   __device__ void join() const {
-    cutlass::arch::NamedBarrier::sync(blockDim.x, kJoinBarrier);
+    __barrier_sync(kJoinBarrier);  // The form that warps may reach from different places.
     if (is_pair()) {
       cute::cluster_arrive_relaxed();
       cute::cluster_wait();

@@ -5,14 +5,13 @@
 // warpgroups have the tensor cores.
 //
 // While those run, a warp issues only about one instruction in three clocks, so the additions alone take most of the
-// other group's turn. All else is therefore done under the warp's own MMAs, and no branch lies between one wait for
-// them and the next issue: each way of scaling has a loop of its own.
+// other group's turn. So the waits and the scales of the next chunk are dealt with under the warp's own MMAs, and each
+// way of scaling has a loop of its own.
 #pragma once
 
 #include <numeric>
 
-#include "cuda/codec_fp8.cuh"
-#include "cuda/sm90/wgmma_tile.cuh"
+#include "cuda/sm90/wgmma_fp8_cursor.cuh"
 
 namespace blockscale::gpu {
 
@@ -60,14 +59,13 @@ class Fp8WarpTile : public TileSums<Config::kTokens> {
   using E = typename Config::E;
   using Decode = typename Config::Decode;
 
-  /// `records` has one for each stage of x.  `is_wide` says
-  /// that some row of the warpgroup cannot be folded.
+  /// `records` has one for each stage of x. `is_wide` says that some row of the warpgroup cannot be folded.
   __device__ __forceinline__ void multiply(Ring& w, Ring& x, int chunks, const uint8_t* records, RowScales w_scales,
                                            uint32_t tops, bool is_wide) {
     Cursor at(w, x, chunks, records, w_scales, tops);
     at.open();
     if (kDefersRows && !is_wide) this->factor = at.decode.scale;
-    if constexpr (Config::kScaling != Scaling::kAsRecorded && !E::kIsMx) {
+    if constexpr (!kIsRecorded && !E::kIsMx) {
       run<Config::kScaling>(at);
     } else {
       do {
@@ -87,178 +85,25 @@ class Fp8WarpTile : public TileSums<Config::kTokens> {
   }
 
  private:
-  using Mma = typename Config::Mma;
-  static constexpr int kBlocks = 4;
+  using Cursor = Fp8Cursor<Config>;
+  static constexpr int kBlocks = Cursor::kBlocks;
   static constexpr int kParts = Config::kParts;
   static constexpr int kPartSums = Config::kPartTokens / 2;
   static constexpr int kPartRuns = Config::kPartTokens / 16;  ///< of 16 tokens, four of which a lane holds
-  static constexpr int kPartBytes = Config::kPartTokens * 128;
+
   static constexpr int kPartGroups = ceil_div(Config::kPartTokens, Config::kGroupTokens);
 
-  static constexpr bool kIsFolded = std::is_same_v<E, Folded>;
-  static constexpr bool kIsLowered = std::is_same_v<E, Mxfp8>;
-  static constexpr bool kIsGuarded = kIsFolded || kIsLowered;
-  static constexpr bool kIsRecorded = Config::kScaling == Scaling::kAsRecorded;
+  static constexpr bool kIsRecorded = Cursor::kIsRecorded;
 
   /// Runs whose scales are loaded under the MMAs, as far as the registers go.
-  static constexpr int kEarlyRuns = kIsRecorded
-                                        ? 1
-                                        : std::min(kPartRuns, Config::kTokens >= 192 || Config::kTokens == 96 ? 4
-                                                              : Config::kTokens > 96                          ? 8
-                                                                                                              : 2);
+  static constexpr int kEarlyRuns = [] {
+    if (kIsRecorded) return 1;
+    if (Config::kIsLight) return std::min(kPartRuns, 2);
+    return Config::kTokens == 128 || Config::kTokens == 160 ? 8 : 4;
+  }();
 
   /// A folded FP4 row has one scale, which waits in `factor` unless the sums could overflow without it.
   static constexpr bool kDefersRows = E::kBits == 4;
-
-  /// The descriptors of a chunk's operands in shared memory.
-  struct Slabs {
-    uint32_t w;
-    uint32_t x;
-
-    __device__ void multiply(const Fragment& a, int part, int block, float (&sums)[kPartSums], bool adds) const {
-      const uint64_t b = slab_descriptor(x, part * kPartBytes + 32 * block);
-      if constexpr (Config::kDecodes) {
-        issue<Mma>(a, b, sums, adds);
-      } else {
-        issue<Mma>(slab_descriptor(w, 32 * block), b, sums, adds);
-      }
-    }
-  };
-
-  struct Stages {
-    int w;
-    int x;
-  };
-
-  /// The warp's place in the rings, and what it has read of the chunk there.
-  struct Cursor {
-    static constexpr int kBlocksPerLoad = 8 / E::kBits;
-
-    Ring& w;
-    Ring& x;
-    int left;
-    const uint8_t* records;
-    RowScales w_scales;
-    uint32_t tops;
-
-    int cell_offset;
-    int scale_offset;
-
-    int token_offset;
-
-    Slabs slabs;
-    Decode decode{{}, 0};
-    float2 groups;
-    uint32_t guard = 0;  ///< nonzero in some lane if the warpgroup must scale w by block
-    bool wraps = false;
-
-    __device__ Cursor(Ring& w, Ring& x, int chunks, const uint8_t* records, RowScales w_scales, uint32_t tops)
-
-        : w(w), x(x), left(chunks), records(records), w_scales(w_scales), tops(tops) {
-      const int lane = threadIdx.x % 32;
-      // ldmatrix takes the address of one cell from each lane.
-      cell_offset = pinned((E::kBits == 4 ? Atom<E>::cell_offset(lane / 8, 0, lane % 8)
-                                          : Atom<E>::cell_offset(Order::k8Bit, lane / 16, lane / 8 % 2, lane % 8)));
-      token_offset = ScaleRecord::kFirstBlock + lane % 4 * 16;
-      if (Config::kScaling == Scaling::kByToken) token_offset = pinned(token_offset);
-      scale_offset = pinned(w_scales.start +
-                            (kIsFolded ? ScaleRecord::kFirstBlock + ScaleRecord::offset(w_scales.first_row + lane / 4)
-                             : E::kIsNvfp4 ? 2 * lane
-                                           : 4 * w_scales.first_row + (lane & -4)));
-    }
-
-    __device__ const uint8_t* record() const { return records + x.position.stage * Config::kRecordBytes; }
-
-    __device__ const uint8_t* atoms() const {
-      return w.data + (Config::kHasOneRing ? x : w).position.stage * w.stage_bytes;
-    }
-    __device__ float least_group() const { return fminf(groups.x, groups.y); }
-
-    /// Moves on once the chunk's MMAs are issued, and returns the stages that they still need.
-    __device__ Stages advance() {
-      --left;
-      Stages held{Config::kHasOneRing ? -1 : w.advance(), x.advance()};
-      if (Config::kDecodes && !Config::kHasOneRing) w.release(held.w);
-      return held;
-    }
-
-    /// Once the load that `loaded` comes from has returned.
-    __device__ void release(Stages held, uint32_t loaded) const {
-      if (!Config::kDecodes && !Config::kHasOneRing) w.release(held.w);
-      const int stage = held.x + (loaded & x.unknown_zero());
-      Config::kRotates ? x.release_if(held.x >= 0, stage) : x.release(stage);
-    }
-
-    __device__ Decode load_scales(int offset = 0) const {
-      const uint8_t* top = atoms() + scale_offset + offset;
-      return {E::kIsNvfp4 ? RawScales{load_as<uint16_t>(top), load_as<uint16_t>(top + 64)}
-                          : RawScales{load_as<uint32_t>(top),
-                                      load_as<uint32_t>(top + (kIsFolded ? ScaleRecord::offset(8) : 32))},
-              tops};
-    }
-
-    /// Waits for the chunk, and reads its scales.
-    __device__ void open() {
-      Config::kHasOneRing ? x.wait_until_full() : wait_until_full(w, x);
-      slabs = {slab_start(atoms()), slab_start(x.stage())};
-      decode = load_scales();
-      if constexpr (Config::kScaling == Scaling::kAsRecorded) groups = load_as<float2>(record());
-      if constexpr (kIsFolded) {
-        const auto common = load_as<float2>(atoms() + w_scales.start);
-        guard = fminf(common.x, common.y) < ScaleRecord::kByToken;
-      } else if constexpr (kIsLowered) {
-        // Between them the lanes read those of all four atoms of the warpgroup.
-        constexpr int kAtomBytes = Atom<E>::kGuardOffset + kGuardBytes;
-        const int atoms_away = threadIdx.x / 8 % 4 - threadIdx.x / 32 % 4;
-        const auto guards =
-            load_as<uint32_t>(atoms() + atoms_away * kAtomBytes + Atom<E>::kGuardOffset + threadIdx.x % 8 * 4);
-        guard = guards & lowering::kBare;
-        wraps = __any_sync(~0U, atoms_away == 0 && (guards & lowering::kWraps * lowering::kEachByte) != 0);
-      }
-    }
-
-    /// As far as this lane can see.
-    template <Scaling Way>
-    __device__ bool is_scaled() const {
-      if (Config::kScaling != Scaling::kAsRecorded) return guard == 0;
-      return guard == 0 && (Way == Scaling::kByGroup ? least_group() > 0 : least_group() == ScaleRecord::kByToken);
-    }
-
-    __device__ const uint8_t* cells(int block) const {
-      return atoms() + (E::kBits == 4 ? cell_offset + block * 256 : cell_offset ^ block * 32);
-    }
-
-    __device__ void decode_blocks(Fragment (&to)[kBlocks]) const {
-      BlockWords<E> blocks[kBlocks];
-#pragma unroll
-      for (int block = 0; block < kBlocks; block += kBlocksPerLoad) {
-        const Words words = load_matrices(cells(block));
-#pragma unroll
-        for (int i = 0; i < 4; ++i)
-          blocks[block + i * kBlocksPerLoad / 4].word[i % (4 / kBlocksPerLoad)] = words.word[i];
-      }
-#pragma unroll
-      for (int block = 0; block < kBlocks; ++block) to[block] = decode.folded(blocks[block], block);
-      if constexpr (kIsLowered) {
-        if (wraps) [[unlikely]] {
-          const Decode again = load_scales();
-#pragma unroll
-          for (int block = 0; block < kBlocks; ++block) again.clear_wrapped(to[block], block);
-        }
-      }
-#pragma unroll
-      for (Fragment& fragment : to) fragment = in_registers(fragment);
-    }
-
-    __device__ BlockWords<E> load_block(int block) const {
-      const Words words = load_matrices(cells(block & -kBlocksPerLoad));
-      if constexpr (E::kBits == 8) {
-        return bits_as<BlockWords<E>>(words);
-      } else {
-        return {block % 2 == 0 ? words.word[0] : words.word[2], block % 2 == 0 ? words.word[1] : words.word[3]};
-      }
-    }
-  };
 
   /// The sums of one part of a chunk, and what they are to be multiplied by.
   struct Partial {
@@ -274,7 +119,7 @@ class Fp8WarpTile : public TileSums<Config::kTokens> {
   __device__ __forceinline__ void run(Cursor& at) {
     constexpr bool kRotates = Config::kRotates;
     Partial partial{.tokens = at.record() + at.token_offset};
-    Stages held{-1, -1};
+    typename Cursor::Stages held{-1, -1};
     const auto finish_chunk = [&] {
       finish_mmas(partial.sums);
       if (Way == Scaling::kByGroup) at.release(held, 0);
@@ -303,7 +148,7 @@ class Fp8WarpTile : public TileSums<Config::kTokens> {
       goes_on = at.left > 0;
       if (goes_on) {
         at.open();
-        if (kIsRecorded || kIsGuarded) goes_on = __all_sync(~0U, at.template is_scaled<Way>());
+        if (kIsRecorded || Cursor::kIsLowered) goes_on = __all_sync(~0U, at.template is_scaled<Way>());
       }
       if (!kRotates) finish_chunk();
     } while (goes_on);
@@ -359,12 +204,12 @@ class Fp8WarpTile : public TileSums<Config::kTokens> {
   /// Takes one chunk whose scales may have any span: multiplies one block at a time, `folded` or as bare codes.
   __device__ __forceinline__ void add_by_block(Cursor& at, bool folded) {
     const Decode decode = at.load_scales();
-    const Slabs slabs = at.slabs;
+    const auto slabs = at.slabs;
 #pragma unroll 1
     for (int block = 0; block < kBlocks; ++block) {
       const BlockWords<E> words = Config::kDecodes ? at.load_block(block) : BlockWords<E>{};
       ScaledFragment own = folded ? ScaledFragment{decode.folded(words, block), {1, 1}} : decode.bare(words, block);
-      if constexpr (kIsLowered) {
+      if constexpr (Cursor::kIsLowered) {
         if ((at.atoms()[Atom<E>::kGuardOffset] & lowering::kBare) == 0) {
           decode.clear_wrapped(own.fragment, block);
           own.scale = decode.scale;
@@ -376,7 +221,7 @@ class Fp8WarpTile : public TileSums<Config::kTokens> {
                               (is_packed ? ScaleRecord::other_blocks(Config::kTokens) - ScaleRecord::kFirstBlock : 0);
       const int shift = is_packed ? ScaleRecord::shift(block) : 0;
       const uint32_t mask = is_packed ? ScaleRecord::kPowerBits : ~0U;
-      if constexpr (kIsFolded) {
+      if constexpr (Cursor::kIsFolded) {
         const auto rows = bits_as<uint2>(
             at.load_scales(is_packed ? ScaleRecord::other_blocks(at.w_scales.rows) - ScaleRecord::kFirstBlock : 0)
                 .scale);
@@ -436,13 +281,6 @@ class Fp8WarpTile : public TileSums<Config::kTokens> {
                    : "r"(address));
     }
     return v;
-  }
-
-  /// Keeps the compiler from moving the decoding between the MMAs' fence and the MMAs.
-  __device__ static Fragment in_registers(Fragment fragment) {
-#pragma unroll
-    for (uint32_t& reg : fragment.reg) cute::warpgroup_fence_operand(reg);
-    return fragment;
   }
 };
 

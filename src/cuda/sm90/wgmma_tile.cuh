@@ -26,6 +26,8 @@ struct TileConfig {
   static constexpr bool kIsFp8 = Shape.is_fp8;
   static constexpr bool kIsLight = Shape.is_light();
   static constexpr bool kHasOneRing = Shape.has_one_ring();
+  /// In the FP8 loop every lane releases a stage. That costs nothing there, and racecheck can follow it.
+  static constexpr int kWarpArrivals = kIsFp8 ? 32 : 1;
   static constexpr int kLoaderThreads = Shape.loader_threads();
   static constexpr int kMaxThreads = Shape.max_groups() * kGroupThreads + kLoaderThreads;
 
