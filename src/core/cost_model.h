@@ -95,7 +95,7 @@ struct CostModel {
                    .store_per_token_and_group = 0.00636,
                    .exchange_per_token_and_group = 0.0147};
   double fp8_latency_per_token = 0.000688;
-  double fp8_folding_weights = 0.06;     ///< added to an atom's issue and latency, for MXFP8
+  double fp8_folding_weights = 0.06;     ///< added to an atom's issue and latency, for MXFP8; an estimate, not fitted
   double fp8_rounding_weights = 0.0932;  ///< the same for NVFP4
   double fp8_pair_share = 0.503;         ///< of the time to load x
   double fp8_pair_latency = 0.335;
