@@ -25,6 +25,7 @@ Workload random_workload(std::mt19937& random) {
   work.has_fp8_boxes = !work.prepared && info(work.format).is_blockwise() && pick(2) == 0;
   if (suits_fp8_cores(work.format)) work.fp8_x = static_cast<Fp8Source>(pick(4));
   work.terms = pick(4) == 0 ? 3 : 1;
+  work.stages_x = work.terms > 1 || pick(2) == 0;
   work.can_stream = work.terms == 1 && pick(4) > 0;
   work.batch = size(pick(2) * 8);
   work.m = size(14);

@@ -12,7 +12,6 @@ struct WgmmaParams {
   Boxes w;
   Boxes out;
   Output output;
-
   Scheduler scheduler;
   WgmmaLaunch launch;
   PreparedLayout layout;
@@ -26,7 +25,6 @@ struct WgmmaParams {
   bool reads_w_early;  ///< before the previous kernel has ended
   bool reads_x_early;
   bool is_exact;
-
   bool has_plain_output;  ///< 16-bit with aligned rows
   bool stores_columns;
   bool applies_tokens;
@@ -34,7 +32,6 @@ struct WgmmaParams {
   bool is_bare;              ///< the output is the sums as they are
 
   // For FP8. The scales are those of blockwise operands, and the records those of folded ones.
-
   StridedScales x_scales;
   StridedScales w_scales;
   Records x_records;
@@ -70,7 +67,6 @@ inline WgmmaParams wgmma_params(const Multiplication& job) {
       .is_exact = algorithm.is_exact,
       .has_plain_output = work.out_order == OutputOrder::kRows,
       .stores_columns = work.out_order == OutputOrder::kColumns,
-
   };
   const auto is_one = [](const Factor& factor) { return factor.data == nullptr && factor.value == 1; };
   params.is_bare = job.output.bias.data == nullptr && is_one(job.output.alpha) && is_one(job.output.row_scale) &&
@@ -96,7 +92,6 @@ inline WgmmaParams wgmma_params(const Multiplication& job) {
                              },
                              [&](const FoldedMatrix& x) {
                                params.x = Boxes::of(x, tokens);
-
                                params.x_records = Records::of(x);
                              }};
   const Overloaded as_rows{[&](const QuantizedMatrix& w) {
