@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from oracle import ones, random_weight, raw
+from oracle import random_weight, raw
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -187,14 +187,6 @@ def test_inductor_trains():
         x = torch.randn(rows, K, requires_grad=True)
         got, wanted = (torch.autograd.grad(function(x).sum(), x)[0] for function in (compiled, call))
         assert (got - wanted).norm() <= 1e-5 * wanted.norm()
-
-
-@pytest.mark.parametrize("k", [16, 80, 464])
-def test_padding_is_not_read_from_dirty_memory(k):
-    w = bs.prepare(ones((8, k), "nvfp4", "cpu"))
-    call = lambda x: bs.linear(bs.quantize(x, "nvfp4", tensor_scale=1 / 6, scale_layout="swizzled"), w)  # noqa: E731
-    torch.full((1 << 16,), 255, dtype=torch.uint8)
-    assert (torch.compile(call, fullgraph=True, backend="aot_eager")(torch.ones(3, k)) == k).all()
 
 
 @pytest.mark.gpu

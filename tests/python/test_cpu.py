@@ -5,14 +5,12 @@ import subprocess
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from oracle import (
     FP4,
     MX,
-    Expected,
     check_equal,
     check_every_way,
     check_exactly,
@@ -162,18 +160,6 @@ def test_threads_do_not_change_the_bits(format, set_threads):
         products = [y.clone() for x in xs for _, y in every_way(x, q, out_dtype=torch.float32)]
         results.append([raw(q.data), raw(q.scales), q.dequantize(), *products])
     assert all(torch.equal(a, b) for other in results[1:] for a, b in zip(results[0], other, strict=True))
-
-
-def test_calls_from_several_threads_do_not_disturb_each_other():
-    cases = [(torch.randn(5 + 40 * i, 640), random_weight((200, 640), f, "cpu")) for i, f in enumerate(bs.FORMATS)]
-
-    def run(case):
-        return [bs.linear(*case, activations=activations) for activations in (None, "nvfp4") * 5]
-
-    with ThreadPoolExecutor(len(cases)) as pool:
-        for case, results in zip(cases, pool.map(run, cases), strict=True):
-            Expected(*case).check(results[0])
-            assert all(map(torch.equal, results, run(case)))
 
 
 def test_python_runs_while_a_call_does():

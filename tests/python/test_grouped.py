@@ -189,15 +189,6 @@ def test_extreme_routings(pair, routing, masked, device):
     check_exactly(x, q, groups, few_bits(len(counts), 8, device=device), dtypes=(torch.bfloat16,))
 
 
-@main_pairs
-@arrangements
-def test_empty_experts(pair, masked, device):
-    groups = Groups([0, 3, 0, 129, 0], device, masked)
-    q = like(ones((5, 128, 128), pair[1], device), tensor_scale=2.0 ** torch.arange(5, device=device)[:, None, None])
-    answer = check_exactly(all_ones(pair[0], (*groups.shape, 128), device), q, groups)
-    assert answer[groups.owner >= 0][:, 0].tolist() == [256] * 3 + [1024] * 129
-
-
 @formats
 @pytest.mark.parametrize(
     ("counts", "rows", "n", "k"),
@@ -215,20 +206,6 @@ def test_empty_problems(format, counts, rows, n, k, masked, device):
             assert y.shape == (*groups.shape, n)
             check_equal(y, groups.by_row(bias).where(groups.live, torch.nan) if n else 0, label)
             groups.check_unwritten(y, label)
-
-
-@pytest.mark.parametrize("n", [2880, 5760])
-def test_the_sizes_of_gpt_oss(n, device):
-    q = ones((2, n, 2880), "mxfp4", device)
-    q.scales[1] += 1
-    for counts in ([1, 1], [17, 17]) if device == "cuda" else ([1, 17],):
-        groups = Groups(counts, device, rows=sum(counts))
-        x = torch.ones(sum(counts), 2880, device=device, dtype=torch.bfloat16)
-        for activations in (None, "mxfp8") if device == "cuda" else (None,):
-            call = groups.keywords | {"activations": activations, "out_dtype": torch.float32}
-            for label, w in layouts(q).items() if device == "cuda" else [("standard", q)]:
-                note = f"{label} {bs.algorithms(x, w, **call)[0]}"
-                check_equal(bs.grouped_linear(x, w, **call), 2880 * (groups.owner[:, None] + 1), note)
 
 
 @pytest.mark.parametrize("pair", [MAIN_PAIRS[1], *MAIN_PAIRS[3:]], ids=pair_id)

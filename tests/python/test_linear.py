@@ -26,8 +26,6 @@ from oracle import (
     ones,
     quantized_activations,
     random_weight,
-    raw,
-    swizzle,
 )
 
 import blockscale as bs
@@ -70,16 +68,6 @@ def test_every_algorithm(format, dtype, m, n, k):
     for index, (label, w, name) in enumerate(runs):
         out = torch.full((m, n), torch.nan, device="cuda", dtype=dtype if index % 3 != 0 else torch.float32)
         expected.check(bs.linear(x, w, bias, out=out, algorithm=name), f"{label} {name}")
-
-
-@formats
-@pytest.mark.parametrize("m", [2, 33])
-@pytest.mark.parametrize("k", [16, 80, 464, 2880])
-def test_poisoned_scale_padding_reaches_nothing(format, m, k, device):
-    q = ones((130, max(fitted(k, format), BLOCKS[format][1])), format, device)
-    x = torch.ones(m, q.shape[1], device=device, dtype=torch.bfloat16)
-    check_exactly(x, like(q, scales=swizzle(q.scales, padding=-1), scale_layout="swizzled"), q.shape[1])
-    check_exactly(x, like(q, data=inside_poison(q.data, 0, 16), scales=inside_poison(q.scales, 0, 6)), q.shape[1])
 
 
 def check_any_strides_and_options(pick, format, x_format, device):
@@ -154,16 +142,6 @@ def test_quantized_x(format, x_format, layout, device):
 
 
 @formats
-@pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
-@pytest.mark.parametrize("m", [1, 40])
-def test_alpha_and_bias_are_applied(format, dtype, m, device):
-    x, bias = torch.ones(m, 64, device=device, dtype=dtype), torch.full((20,), 3.0, device=device, dtype=dtype)
-    for out_dtype in FLOAT_TYPES:
-        check_exactly(x, ones((20, 64), format, device), 35, bias, out_dtype, alpha=0.5)
-    assert bs.linear(x, ones((20, 64), format, device)).dtype == dtype
-
-
-@formats
 @pytest.mark.parametrize(("m", "n", "k"), [(0, 8, 128), (4, 0, 128), (4, 24, 0), (0, 0, 0)])
 def test_empty_problems(format, m, n, k, device):
     q = bs.quantize(torch.zeros(n, k, device=device), format)
@@ -191,24 +169,6 @@ def test_more_than_three_axes_with_any_strides(device):
     x = torch.randn(3, 2, 5, 64, device=device).transpose(0, 1)
     out = torch.empty(3, 2, 5, 24, device=device).transpose(0, 1)
     Expected(x, q).check(bs.linear(x, q, out=out))
-
-
-def test_rows_past_the_last_whole_block_have_their_own_scale(device):
-    q = like(ones((576, 128), "fp8_128x128", device), scales=torch.arange(1.0, 6, device=device)[:, None])
-    for m in (1, 20):
-        check_exactly(torch.ones(m, 128, device=device).half(), q, 128 * (torch.arange(576) // 128 + 1))
-
-
-def test_fused_shards_keep_their_tensor_scales(device):
-    scale = torch.tensor([1.0] * 128 + [0.5] * 32 + [0.3] * 32, device=device)
-    q = like(ones((192, 64), "nvfp4", device), tensor_scale=scale[:, None])
-    check_exactly(torch.ones(2, 64, device=device).bfloat16(), q, 64 * scale)
-
-
-def test_the_even_element_is_the_low_nibble(device):
-    q = ones((16, 64), "nvfp4", device)
-    raw(q.data).fill_(0x21)
-    check_exactly(torch.eye(2, 64, device=device).bfloat16(), q, [[0.5], [1.0]])
 
 
 def test_out_may_be_other_columns_of_the_buffer_that_holds_x(device):

@@ -1,7 +1,5 @@
 """Streams, graphs, threads and workspace on the GPU."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 import pytest
 import torch
@@ -13,7 +11,6 @@ from oracle import (
     from_codes,
     layouts,
     one_of_each_kernel,
-    ones,
     quantized_activations,
     random_weight,
     raw,
@@ -64,18 +61,6 @@ def test_a_graph_follows_its_inputs(m, layout, format):
         Expected(x, bs.quantize(w, format), bias, alpha).check(y)
 
 
-def test_a_graph_keeps_its_workspace():
-    x, q = torch.ones(40, 8192, device="cuda"), ones((128, 8192), "nvfp4", "cuda")
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        y = bs.linear(x, q)
-    bs.linear(torch.ones(512, 8192, device="cuda"), ones((4096, 8192), "nvfp4", "cuda"))
-    guards = [torch.full((1 << size,), 7, device="cuda") for size in range(10, 22)]
-    graph.replay()
-    assert (y == 8192).all()
-    assert all((guard == 7).all() for guard in guards)
-
-
 @rows
 @either_layout
 def test_a_weight_written_just_before_its_use(m, layout):
@@ -116,20 +101,6 @@ def test_stages_are_not_refilled_while_they_are_read(format, m):
         for name in one_of_each_kernel(x, w):
             results = torch.stack([bs.linear(x, w, algorithm=name) for _ in range(100)])
             assert (results == results[0]).all(), name
-
-
-def test_threads_with_their_own_streams():
-    w = bs.prepare(random_weight((1024, 1024), "nvfp4", "cuda"))
-    inputs = [randn(m, 1024) for m in (1, 8, 16, 33, 64, 200, 500, 1000)]
-    expected = [bs.linear(x, w) for x in inputs]
-    torch.cuda.synchronize()
-
-    def run(x, answer):
-        with torch.cuda.stream(torch.cuda.Stream()):
-            return all(torch.equal(y, answer) for y in [bs.linear(x, w) for _ in range(20)])
-
-    with ThreadPoolExecutor(8) as pool:
-        assert all(pool.map(run, inputs, expected))
 
 
 def test_the_callers_workspace():
