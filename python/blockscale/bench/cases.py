@@ -86,9 +86,13 @@ class Result:
         return {**fields.pop("pairing"), **fields, "error": self.error if self.error < float("inf") else None}
 
 
-def limit(pairing: Pairing, moved_bytes: float, flops: int, device: torch.device) -> float | None:
-    """In microseconds; None on hardware whose rates are not known."""
-    if device.type != "cuda" or "H100 80GB HBM3" not in torch.cuda.get_device_name(device):
-        return None
+def h100_limit(pairing: Pairing, moved_bytes: float, flops: int) -> float:
+    """In microseconds."""
     is_fp8 = pairing.approximate or {pairing.format, pairing.activations} <= FP8_RATE_FORMATS
     return max(moved_bytes / H100_BYTES_PER_US, flops / (H100_FP8_FLOPS_PER_US if is_fp8 else H100_FLOPS_PER_US))
+
+
+def limit(pairing: Pairing, moved_bytes: float, flops: int, device: torch.device) -> float | None:
+    """None on hardware whose rates are not known."""
+    is_known = device.type == "cuda" and "H100 80GB HBM3" in torch.cuda.get_device_name(device)
+    return h100_limit(pairing, moved_bytes, flops) if is_known else None

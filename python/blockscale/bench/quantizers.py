@@ -42,7 +42,7 @@ class Job(NamedTuple):
     squared_error_ratio: float | None = None
 
 
-def _matches_cpu(q: QuantizedTensor, x: Tensor, keywords: dict[str, Any]) -> bool:
+def matches_cpu(q: QuantizedTensor, x: Tensor, keywords: dict[str, Any]) -> bool:
     """Compares the last rows, which are whole blocks, with the CPU's."""
     start = (len(x) - 1) // 128 * 128 if q.format == "fp8_128x128" else max(len(x) - CHECKED_ROWS, 0)
     keywords = keywords | {"tensor_scale": None if q.tensor_scale is None else float(q.tensor_scale)}
@@ -61,7 +61,7 @@ def _jobs(x: Tensor, format: str, every_input: bool) -> Iterator[tuple[str, Job]
         call = partial(given, source, **keywords)
         q = call()
         ratio = _squared_error(q, x) / _squared_error(linear, x) if "rounding" in keywords else None
-        return Job(call, source.nbytes + q.nbytes, _matches_cpu(q, source, keywords), ratio)
+        return Job(call, source.nbytes + q.nbytes, matches_cpu(q, source, keywords), ratio)
 
     linear, swizzled = given(x), given(x, scale_layout="swizzled")
     yield "linear", job(x)

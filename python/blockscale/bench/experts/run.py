@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -56,6 +56,14 @@ class ExpertResult(Result):
         return {**super().as_json(), "model": self.model.name, **rates}
 
 
+class Work(NamedTuple):
+    m: int
+    n: int
+    k: int
+    weight_bytes: float
+    row_bytes: int
+
+
 class Bench:
     """A model's weights in one pairing, which all its cases share. The gate is SiLU, and floats are bf16."""
 
@@ -97,12 +105,12 @@ class Bench:
             jobs.append(contender.job(*(loaded[w] for w in self._used(operation)), x.operand, routing, **keywords))
         return jobs, x.floats()
 
-    def _error(self, case: Case, operation: str, jobs: Sequence[Job], x: Tensor) -> float:
+    def error(self, case: Case, operation: str, jobs: Sequence[Job], x: Tensor, checked: int) -> float:
         """Of a sample of rows that has some from every call; infinite if a row was not written."""
         y = torch.cat([job.result() for job in jobs])
         if not y.isfinite().all():
             return math.inf
-        count = max(CHECKED_TOKENS if operation == LAYER else CHECKED_ROWS, len(jobs))
+        count = max(checked, len(jobs))
         rows = torch.linspace(0, len(y) - 1, min(len(y), count), device=self.device).round().long()
         x = x[rows % len(x)]
         if operation == LAYER:
@@ -114,27 +122,35 @@ class Bench:
             )
         return relative_error(y[rows], expected)
 
+    def work(self, case: Case, operation: str) -> Work:
+        model, size = self.model, torch.bfloat16.itemsize
+        m, active = case.tokens * model.top_k, fmean(routing.active for routing in case.routings)
+        weight_bytes = sum(q.nbytes for q in self._used(operation).values()) * active / model.experts
+        if operation == LAYER:
+            return Work(m, 3 * model.intermediate, model.hidden, weight_bytes, 2 * case.tokens * model.hidden * size)
+        n, k = model.shapes[operation]
+        row = torch.ones(1, k, dtype=torch.bfloat16, device=self.device)
+        return Work(m, n, k, weight_bytes, m * (paired(row, self.pairing).nbytes + n * size))
+
+    def allowed_error(self, operation: str, algorithm: str | None) -> float:
+        if operation == LAYER:
+            return LAYER_ERRORS[self.pairing.activations]
+        return tolerance(self.pairing, torch.bfloat16, algorithm)
+
     def run(self, case: Case, operation: str, name: str = OURS, **keywords: Any) -> ExpertResult:
         jobs, x = self.jobs(case, operation, name, **keywords)
         for job in jobs:  # Each may compile another kernel.
             job()
             job.out.fill_(torch.nan)
         microseconds = timing.measure(jobs, self.device, self.mode)
-        error = self._error(case, operation, jobs, x)
+        error = self.error(case, operation, jobs, x, CHECKED_TOKENS if operation == LAYER else CHECKED_ROWS)
         algorithm = keywords.get("algorithm") or (jobs[0].algorithms()[0] if jobs[0].algorithms else None)
 
-        model, pairing = self.model, self.pairing
-        m, active = case.tokens * model.top_k, fmean(routing.active for routing in case.routings)
-        weight_bytes = sum(q.nbytes for q in self._used(operation).values()) * active / model.experts
-        if operation == LAYER:
-            n, k, allowed = 3 * model.intermediate, model.hidden, LAYER_ERRORS[pairing.activations]
-            row_bytes = 2 * x.nbytes
-        else:
-            (n, k), allowed = model.shapes[operation], tolerance(pairing, torch.bfloat16, algorithm)
-            row_bytes = m * (paired(x[:1].bfloat16(), pairing).nbytes + n * torch.bfloat16.itemsize)
-        least = limit(pairing, weight_bytes + row_bytes, 2 * m * n * k, self.device)
-        measured = name, microseconds, error, error < allowed, least, algorithm
-        return ExpertResult(pairing, m, n, k, *measured, model, case.distribution, case.tokens, operation, weight_bytes)
+        m, n, k, weight_bytes, row_bytes = self.work(case, operation)
+        least = limit(self.pairing, weight_bytes + row_bytes, 2 * m * n * k, self.device)
+        measured = name, microseconds, error, error < self.allowed_error(operation, algorithm), least, algorithm
+        routed = self.model, case.distribution, case.tokens, operation, weight_bytes
+        return ExpertResult(self.pairing, m, n, k, *measured, *routed)
 
 
 def run_library(
