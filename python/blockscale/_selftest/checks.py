@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._algorithms import Algorithm, algorithms, check_vendors
-from .._formats import FLOAT_DTYPES, FORMATS
+from .._formats import FLOAT_DTYPES, FORMATS, ceil_div
 from .._linear import Weight, grouped_linear, linear
 from .._moe import moe
 from .._prepared import prepare
@@ -76,7 +76,7 @@ class Suite:
 
     def random(self, *shape: int) -> Tensor:
         """Gaussian, with sizes that vary enough to show a scale that is read from the wrong place."""
-        spread = torch.randint(-2, 1, (*shape[:-1], -(-shape[-1] // 32)), generator=self.generator).exp2()
+        spread = torch.randint(-2, 1, (*shape[:-1], ceil_div(shape[-1], 32)), generator=self.generator).exp2()
         floats = torch.randn(shape, generator=self.generator) * spread.repeat_interleave(32, -1)[..., : shape[-1]]
         return floats.to(self.device)
 

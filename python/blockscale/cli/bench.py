@@ -1,16 +1,13 @@
 """The commands that check and time the kernels."""
 
 import argparse
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from importlib.metadata import version
 from itertools import product
 from pathlib import Path
 
 import torch
 from rich.console import Console
-from rich.progress import track
 
 from .._formats import FORMATS
 from .._native import BUILD
@@ -21,10 +18,10 @@ from ..bench.experts import routing
 from ..bench.experts.contenders import LOADERS
 from ..bench.experts.run import LAYER_ERRORS, Bench, ExpertResult, run_library
 from ..bench.run import run_shape
-from .common import Commands, count, print_tables
-from .info import chosen_device, describe
+from .common import CPU_ROWS, DTYPES, Commands, count, matrix_shape, print_tables, with_progress
+from .info import add_device_option, chosen_device, describe
+from .results import add_json_option, new_file, write_json
 
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 USUAL_FORMATS = ["nvfp4", "mxfp4", "mxfp8", "fp8_128x128"]
 EXPERT_FORMATS = {None: ["nvfp4", "mxfp4"], "fp8_1x128": ["mxfp4", "fp8_128x128"]}
 """The default weights for these activations."""
@@ -34,18 +31,13 @@ PEERS_HELP = (
 )
 
 
-def _write_json(path: Path, device: torch.device, packages: Sequence[str], **fields: object) -> None:
-    versions = {"blockscale": BUILD.version, **{name: version(name) for name in ("torch", *packages)}}
-    path.write_text(json.dumps({"device": describe(device), "versions": versions, **fields}, indent=1) + "\n")
-
-
 def _write_timings(
     args: argparse.Namespace, device: torch.device, names: Sequence[str], results: Sequence[cases.Result]
 ) -> None:
     if args.json:
         packages = [package for name in names if (package := CONTENDERS[name].distribution)]
         mode = args.mode if device.type == "cuda" else "eager"
-        _write_json(args.json, device, packages, dtype=args.dtype, mode=mode, results=[r.as_json() for r in results])
+        write_json(args.json, device, packages, dtype=args.dtype, mode=mode, results=[r.as_json() for r in results])
 
 
 def _asked(peers: Sequence[str] | None, device: torch.device) -> list[str]:
@@ -71,12 +63,12 @@ def bench(args: argparse.Namespace) -> int:
     on_gpu = device.type == "cuda"
     names = [name for name in _asked(args.peers, device) if any(map(CONTENDERS[name].takes, pairings))]
     shapes = args.shapes or (cases.TUNED_SHAPES + cases.UNTUNED_SHAPES if on_gpu else [(1024, 1024)])
-    rows = args.rows or (cases.ROWS if on_gpu else [1, 16, 64])
+    rows = args.rows or (cases.ROWS if on_gpu else CPU_ROWS)
 
     log = Console(stderr=True, markup=False)
     results: list[cases.Result] = []
     work = [(pairing, shape) for pairing in pairings for shape in shapes]
-    for pairing, shape in track(work, f"Timing {', '.join(names)}", console=log, auto_refresh=False):
+    for pairing, shape in with_progress(work, f"Timing {', '.join(names)}", log):
         results += run_shape(pairing, shape, rows, names, DTYPES[args.dtype], device, args.mode, log.print)
 
     summaries = [report.summary_table(results, name) for name in (UNPREPARED, OURS) if name in names]
@@ -94,13 +86,13 @@ def bench_experts(args: argparse.Namespace) -> int:
     formats = dict.fromkeys(args.formats or EXPERT_FORMATS.get(args.activations, [args.activations]))
     default_models = routing.TUNED_MODELS if on_gpu else [routing.TINY_MODEL]
     models = [routing.MODELS[name] for name in args.models or ()] or default_models
-    loads = list(product(args.routings, args.tokens or (routing.TOKENS if on_gpu else [1, 16, 64])))
+    loads = list(product(args.routings, args.tokens or (routing.TOKENS if on_gpu else CPU_ROWS)))
 
     log = Console(stderr=True, markup=False)
     results: list[ExpertResult] = []
     work = list(product(formats, models))
     try:
-        for format, model in track(work, f"Timing {', '.join(libraries)}", console=log, auto_refresh=False):
+        for format, model in with_progress(work, f"Timing {', '.join(libraries)}", log):
             layer = Bench(model, cases.Pairing(format, args.activations), device, args.mode)
             routed = [routing.make_case(model, distribution, tokens, device) for distribution, tokens in loads]
             for library in libraries:
@@ -117,7 +109,7 @@ def bench_quantizers(args: argparse.Namespace) -> int:
     results = [result for shape in shapes for result in quantizers.run_quantizers(args.formats, shape, device)]
     print_tables(report.quantizer_table(results))
     if args.json:
-        _write_json(args.json, device, [], results=[asdict(result) for result in results])
+        write_json(args.json, device, [], results=[asdict(result) for result in results])
     return int(not all(result.is_right for result in results))
 
 
@@ -130,31 +122,17 @@ def bench_cpu(args: argparse.Namespace) -> int:
         work += [cpu.run_conversions(args.formats, shape, threads) for shape in args.shapes]
     if "moe" in args.operations:
         work.append(cpu.run_moe(args.formats, args.rows, threads))
-    results = [r for run in track(work, "Timing", console=Console(stderr=True), auto_refresh=False) for r in run]
+    results = [r for run in with_progress(work, "Timing") for r in run]
     print_tables(*cpu.tables(results))
     if args.json:
-        _write_json(args.json, torch.device("cpu"), [], kernel=BUILD.kernels[0], results=list(map(asdict, results)))
+        write_json(args.json, torch.device("cpu"), [], kernel=BUILD.kernels[0], results=list(map(asdict, results)))
     return int(not all(result.is_right for result in results))
-
-
-def _shape(text: str) -> cases.Shape:
-    n, separator, k = text.lower().partition("x")
-    if not separator:
-        raise argparse.ArgumentTypeError(f"expected NxK, such as 4096x4096, got '{text}'")
-    return count(n), count(k)
-
-
-def _new_file(text: str) -> Path:
-    path = Path(text)
-    if path.is_dir() or not path.parent.is_dir():
-        raise argparse.ArgumentTypeError(f"expected a file in a folder that exists, got '{text}'")
-    return path
 
 
 def _image(text: str) -> Path:
     if Path(text).suffix.lower() not in (".png", ".svg", ".pdf"):
         raise argparse.ArgumentTypeError(f"expected a .png, .svg or .pdf file, got '{text}'")
-    return _new_file(text)
+    return new_file(text)
 
 
 def register(commands: Commands) -> None:
@@ -165,7 +143,9 @@ def register(commands: Commands) -> None:
     x_kind.add_argument("--activations", choices=FORMATS, help="quantize x to this format before the timing")
     x_kind.add_argument("--approximate", action="store_true", help="NVFP4 weights on the FP8 tensor cores")
     timed.add_argument("--column-major-scales", action="store_true", help="store the scales of our x M-major")
-    timed.add_argument("--shapes", nargs="+", type=_shape, metavar="NxK", help="default: 14 layer shapes on a GPU")
+    timed.add_argument(
+        "--shapes", nargs="+", type=matrix_shape, metavar="NxK", help="default: 14 layer shapes on a GPU"
+    )
     timed.add_argument("--rows", nargs="+", type=count, metavar="M", help="default: 1 to 4096 on a GPU")
     timed.add_argument("--dtype", choices=DTYPES, default="bf16", help="of x and the output")
     timed.add_argument("--peers", nargs="*", choices=list(CONTENDERS)[1:], help=PEERS_HELP)
@@ -183,13 +163,17 @@ def register(commands: Commands) -> None:
     converted = commands.add_parser("bench-quantizers", help="check and time quantize and dequantize")
     converted.set_defaults(run=bench_quantizers)
     converted.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
-    converted.add_argument("--shapes", nargs="+", type=_shape, metavar="MxK", help="default: two large and one small")
+    converted.add_argument(
+        "--shapes", nargs="+", type=matrix_shape, metavar="MxK", help="default: two large and one small"
+    )
 
     hosted = commands.add_parser("bench-cpu", help="check and time the CPU's kernels beside torch and torchao")
     hosted.set_defaults(run=bench_cpu)
     hosted.add_argument("--operations", nargs="+", choices=cpu.OPERATIONS, default=cpu.OPERATIONS)
     hosted.add_argument("--formats", nargs="+", choices=FORMATS, default=USUAL_FORMATS)
-    hosted.add_argument("--shapes", nargs="+", type=_shape, metavar="NxK", default=cpu.SHAPES, help="default: eight")
+    hosted.add_argument(
+        "--shapes", nargs="+", type=matrix_shape, metavar="NxK", default=cpu.SHAPES, help="default: eight"
+    )
     hosted.add_argument("--rows", nargs="+", type=count, metavar="M", default=cpu.ROWS, help="default: 1 16 512")
     hosted.add_argument("--threads", nargs="+", type=count, metavar="T", help="default: as many as torch uses")
 
@@ -200,7 +184,5 @@ def register(commands: Commands) -> None:
             default="graph",
             help="back to back in a CUDA graph, with a small kernel between the calls, or from Python",
         )
-    for command in (timed, routed, converted):
-        command.add_argument("--device", choices=["cpu", "cuda"], help="default: the GPU, if there is one")
-    for command in (timed, routed, converted, hosted):
-        command.add_argument("--json", type=_new_file, metavar="FILE", help="write every result here")
+    add_device_option(timed, routed, converted)
+    add_json_option(timed, routed, converted, hosted)

@@ -22,17 +22,22 @@ def default_device() -> torch.device:
     return next(iter(usable_gpus()), torch.device("cpu"))
 
 
-def add_device_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", metavar="cpu|cuda|cuda:N", help="default: the first GPU, if there is one")
+def add_device_option(*parsers: argparse.ArgumentParser) -> None:
+    for parser in parsers:
+        parser.add_argument("--device", metavar="cpu|cuda|cuda:N", help="default: the first GPU, if there is one")
 
 
 def chosen_device(name: str | None) -> torch.device:
+    """A GPU also becomes the current one, which is where graphs are captured and timed."""
     devices = {"cpu": torch.device("cpu")}
     for gpu in usable_gpus():
         devices |= {"cuda": devices.get("cuda", gpu), str(gpu): gpu}
     if name is not None and name not in devices:
         raise ValueError(f"--device must be one of {', '.join(devices)}, got {name!r}; see `blockscale info`")
-    return default_device() if name is None else devices[name]
+    device = default_device() if name is None else devices[name]
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device
 
 
 def describe(device: torch.device) -> str:

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from .._formats import FORMATS
 from ..bench.models import decoder, speed
-from .bench import _new_file, _write_json
 from .common import Commands, count
-from .info import chosen_device, describe
+from .info import add_device_option, chosen_device, describe
+from .results import add_json_option, write_json
 
 SPEED_ROW = "{:<13}{:<37}{:<22}{:>9}{:>10}{:>9}{:>9}{:>8}  {}"
 PERPLEXITY_ROW = "{:<13}{:>12}{:>13}{:>12}  {}"
@@ -37,7 +37,7 @@ def bench_models(args: argparse.Namespace) -> int:
             print(SPEED_ROW.format(r.model, r.weights, r.step, *cells).rstrip(), flush=True)
             results.append(r)
     if args.json:
-        _write_json(args.json, device, [], context=args.context, results=list(map(asdict, results)))
+        write_json(args.json, device, [], context=args.context, results=list(map(asdict, results)))
     return int(any(result.failure for result in results))
 
 
@@ -69,7 +69,7 @@ def register(commands: Commands) -> None:
         "--context", type=count, metavar="T", default=512, help="cached tokens in decoding; default: 512"
     )
     timed.add_argument("--prompt", type=count, metavar="T", help="tokens to prefill; default: 2048 on a GPU")
-    timed.add_argument("--json", type=_new_file, metavar="FILE", help="write every result here")
+    add_json_option(timed)
 
     scored = commands.add_parser("bench-perplexity", help="score a text with a real model in each format")
     scored.set_defaults(run=bench_perplexity)
@@ -79,6 +79,4 @@ def register(commands: Commands) -> None:
     scored.add_argument("--rounding", help="as in quantize")
     scored.add_argument("--tokens", type=count, default=8192, help="from the start of the text; default: 8192")
     scored.add_argument("--context", type=count, default=1024, help="tokens at a time; default: 1024")
-
-    for command in (timed, scored):
-        command.add_argument("--device", choices=["cpu", "cuda"], help="default: the GPU, if there is one")
+    add_device_option(timed, scored)

@@ -5,8 +5,6 @@ from itertools import product
 from typing import Any
 
 import torch
-from rich.console import Console
-from rich.progress import track
 from rich.table import Table
 
 from .._algorithms import read_tuning_file
@@ -15,11 +13,8 @@ from .._prepared import prepare
 from .._quantize import quantize
 from .._tune import keep_winner, time_algorithms
 from ..bench.cases import ROWS
-from .bench import DTYPES, _shape
-from .common import Commands, count, print_tables
+from .common import CPU_ROWS, DTYPES, Commands, count, matrix_shape, print_tables, with_progress
 from .info import add_device_option, chosen_device
-
-CPU_ROWS = [1, 16, 64]
 
 
 def _even_routing(rows: int, experts: int, device: torch.device) -> torch.Tensor:
@@ -38,7 +33,7 @@ def tune(args: argparse.Namespace) -> int:
 
     table = Table("format", "N x K", "M", "default", "µs", "winner", "µs", "gain")
     work = list(product(args.formats, args.shapes))
-    for format, (n, k) in track(work, "Tuning", console=Console(stderr=True), auto_refresh=False):
+    for format, (n, k) in with_progress(work, "Tuning"):
         q = quantize((random(args.experts, n, k) if args.experts else random(n, k)).mul_(0.02), format)
         w = q if args.unprepared else prepare(q, activations=args.activations)
         for m in rows:
@@ -66,7 +61,7 @@ def tune(args: argparse.Namespace) -> int:
 def register(commands: Commands) -> None:
     parser = commands.add_parser("tune", help="time the algorithms of some layers, and make the winners the defaults")
     parser.set_defaults(run=tune)
-    parser.add_argument("--shapes", nargs="+", type=_shape, metavar="NxK", required=True, help="of the weights")
+    parser.add_argument("--shapes", nargs="+", type=matrix_shape, metavar="NxK", required=True, help="of the weights")
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=["nvfp4"], help="default: nvfp4")
     parser.add_argument("--rows", nargs="+", type=count, metavar="M", help="default: 1 to 4096 on a GPU")
     parser.add_argument("--dtype", choices=DTYPES, default="bf16", help="of x and the output")

@@ -112,13 +112,18 @@ class Linear(QuantizedModule, torch.nn.Linear):
         return self._weights["weight"].as_tensor()
 
     def forward(self, input: Tensor) -> Tensor:
+        x = autocast(input) if _is_any_autocast_enabled() else input
+        return self._run(x, self.bias, self.activation_scale, None)
+
+    def _run(self, x: Tensor, bias: Tensor | None, scale: Tensor | None, out_dtype: torch.dtype | None) -> Tensor:
         return linear(
-            autocast(input) if _is_any_autocast_enabled() else input,
+            x,
             self._weights["weight"].get(),
-            self.bias,
+            bias,
             activations=self.activations,
-            activation_scale=self.activation_scale,
+            activation_scale=scale,
             approximate=self.approximate,
+            out_dtype=out_dtype,
         )
 
     def extra_repr(self) -> str:

@@ -10,7 +10,6 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from .._formats import NVFP4_LARGEST
-from .._linear import linear
 from ._experts import Experts
 from ._linear import Linear
 from ._module import autocast
@@ -52,18 +51,6 @@ def _local_input(tensor: Any) -> Any:
     return tensor.to_local(grad_placements=[Partial()] if tensor.placements[0].is_replicate() else None)
 
 
-def _multiply(layer: Linear, x: Tensor, bias: Tensor | None, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
-    return linear(
-        x,
-        layer.prepared,
-        bias,
-        activations=layer.activations,
-        activation_scale=scale,
-        approximate=layer.approximate,
-        out_dtype=dtype,
-    )
-
-
 class ColumnParallelLinear(Linear):
     """Computes some of the output features."""
 
@@ -72,7 +59,7 @@ class ColumnParallelLinear(Linear):
     def forward(self, input: Tensor) -> Any:
         exchange = self._exchange
         x = exchange.take(autocast(input), Replicate(), self.in_features)
-        y = _multiply(self, x, _local_input(self.bias), self.activation_scale, x.dtype)
+        y = self._run(x, _local_input(self.bias), self.activation_scale, x.dtype)
         return exchange.give(exchange.arrange(exchange.spread(y, Shard(-1), self.out_features)))
 
 
@@ -93,7 +80,7 @@ class RowParallelLinear(Linear):
             scale = (largest / torch.full_like(largest, NVFP4_LARGEST)).clamp(min=torch.finfo(torch.float32).tiny)
         if self._margins != (0, 0):
             x = torch.nn.functional.pad(x, self._margins)
-        y: Tensor = exchange.arrange(exchange.spread(_multiply(self, x, None, scale, torch.float32), Partial()))
+        y: Tensor = exchange.arrange(exchange.spread(self._run(x, None, scale, torch.float32), Partial()))
         return exchange.give((y if self.bias is None else y + self.bias).to(x.dtype))
 
 

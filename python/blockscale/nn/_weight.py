@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from .._checks import refuse_type
-from .._formats import DTYPES, format_id, layout_id
+from .._formats import format_id, layout_id
 from .._native import native
 from .._ops import is_traced
 from .._prepared import PreparedWeight
 from .._quantize import quantize
-from .._quantized import QuantizedTensor
+from .._quantized import QuantizedTensor, empty
 from ._read_only import ReadOnlyTensor
 
 Device = torch.device | str | int | None
@@ -108,11 +108,8 @@ class FrozenWeight:
     def state(self) -> list[Tensor]:
         """The codes, the linear scales and the tensor scale, as bytes or fp32."""
         if self.prepared is None and self.device.type == "meta":
-            scales = torch.float32 if DTYPES[self.format].scales == torch.float32 else torch.uint8
-            parts = zip(
-                (*storage_shapes(self.shape, self.format), ()), (torch.uint8, scales, torch.float32), strict=True
-            )
-            return [torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in parts]
+            data, scales = empty(self.shape, self.format, self.device, None, "linear")._pieces()[:2]
+            return [data, scales, torch.empty((), dtype=torch.float32, device="meta")]
         return [piece for piece in self.get().unpack()._pieces() if isinstance(piece, Tensor)]
 
     def as_tensor(self) -> Tensor:
