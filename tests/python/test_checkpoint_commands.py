@@ -113,7 +113,7 @@ def test_an_interrupted_conversion_leaves_nothing(model, monkeypatch, tmp_path):
         ({}, ["--format", "nvfp4", "--shard-size", "big"], "expected a size"),
         ({"model_type": "gpt2"}, ["--format", "nvfp4"], "stores them as [K, N]"),
         ({"tensors": {"a.weight": torch.full((1, 32), torch.nan)}}, ["--format", "mxfp4"], "a.weight must be finite"),
-        ({"tensors": gpt_oss(weight("mxfp4", (2, 4, 32)), "down_proj")}, [], "down_proj must be one matrix"),
+        ({"tensors": gpt_oss(weight("mxfp4", (2, 0, 32)), "down_proj")}, [], "down_proj must be [E, N, K] and not"),
     ],
 )
 def test_convert_refuses(source, arguments, message, model, tmp_path, capsys):

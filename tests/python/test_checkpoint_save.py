@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 from checkpoint_files import same, weight
-from oracle import like, random_weight, raw
+from oracle import like, random_weight, raw, values
 from safetensors.torch import load_file
 
 import blockscale as bs
@@ -62,6 +62,43 @@ def test_shards_keep_to_their_size_and_hold_whole_layers(tmp_path):
     assert all(same(q, weights[name], ULP) for name, q in load(tmp_path).items())
 
 
+@pytest.mark.parametrize(
+    ("format", "runs", "stored", "rtol"),
+    [
+        ("nvfp4", [0.75, 0.375, 0.75], "nvfp4", ULP),
+        ("mxfp4", [4, 1, 0.125], "mxfp4", 0),
+        ("mxfp8", [0.5, 0.5, 0.5], "mxfp8", 0),
+        ("fp8_1x128", [1, 0.5, 0.3], "fp8_1x128", ULP / 2),
+        ("fp8_128x128", [1, 0.5, 0.3], "fp8_1x128", ULP / 2),
+        ("fp8_128x128", [0.7, 0.3, 0.3], "fp8_128x128", ULP / 2),
+    ],
+)
+def test_tensor_scales_of_rows_move_into_the_block_scales(format, runs, stored, rtol, device, tmp_path):
+    by_row = torch.tensor(runs, dtype=torch.float32).repeat_interleave(torch.tensor([128, 32, 32]))[:, None]
+    q = like(random_weight((192, 256), format, device), tensor_scale=by_row.to(device))
+    save({"qkv.weight": q}, tmp_path)
+    loaded = load(tmp_path)["qkv.weight"]
+    assert loaded.format == stored
+    assert same(loaded, q, rtol)
+
+
+def test_fp8_with_only_tensor_scales_is_stored_by_channel(tmp_path):
+    q = like(weight("fp8_1x128", (8, 200)), scales=torch.ones(8, 2), tensor_scale=torch.rand(8, 1))
+    save({"fc.weight": q}, tmp_path)
+    assert torch.equal(load_file(tmp_path / "model.safetensors")["fc.weight_scale"], q.tensor_scale)
+    assert same(load(tmp_path)["fc.weight"], q)
+
+
+def test_fused_nvfp4_is_saved_as_its_refusal_says(tmp_path):
+    q = like(weight("nvfp4", (12, 32)), tensor_scale=torch.tensor([1] * 8 + [0.5] * 2 + [0.3] * 2)[:, None])
+    with pytest.raises(ValueError, match="got a new one at row 8, 10; save each run of rows as a module"):
+        save({"qkv.weight": q}, tmp_path)
+    runs = zip(*(part.tensor_split([8, 10]) for part in (q.data, q.scales, q.tensor_scale)), strict=True)
+    parts = [bs.QuantizedTensor(data, scales, "nvfp4", tensor_scale=scale) for data, scales, scale in runs]
+    save({f"{name}.weight": part for name, part in zip("qkv", parts, strict=True)}, tmp_path)
+    assert same(q, torch.cat([values(load(tmp_path)[f"{name}.weight"]) for name in "qkv"]), ULP)
+
+
 def with_nan_scale(q):
     raw(q.scales)[1, 0] = 255
     return q
@@ -71,12 +108,18 @@ def with_nan_scale(q):
     ("tensors", "keywords", "message"),
     [
         (lambda: {"fc.weight": weight("mxfp8_e5m2")}, {}, "fc.weight must be one of"),
-        (lambda: {"fc.weight": weight("mxfp4", (2, 8, 32))}, {}, "fc.weight must be one matrix"),
+        (lambda: {"fc.weight": weight("mxfp4", (2, 2, 8, 32))}, {}, "fc.weight must be a matrix, or stacked"),
+        (lambda: {"gate_up_proj": weight("mxfp4", (2, 7, 32))}, {}, "gate_up_proj must be [E, 2I, K]"),
+        (lambda: {"w": weight("mxfp4", (2, 8, 32)), "w_bias": torch.ones(2)}, {}, "w_bias must have shape [2, 8]"),
+        (lambda: {"w": weight("nvfp4", (2, 8, 32)), "w_input_scale": torch.ones(3)}, {}, "must be 1 or 2 values"),
+        (lambda: {"gate_up_proj": weight("fp8_128x128", (1, 320, 160))}, {}, "0.gate_proj.weight must have whole"),
         (lambda: {"fc": weight("mxfp4")}, {}, "named <module>.weight, got fc"),
         (lambda: {"fc.weight": weight("fp8_1x128", (8, 200))}, {}, "fc.weight must have whole blocks"),
         (lambda: {"fc.weight": like(weight("nvfp4"), tensor_scale=torch.rand(128, 1))}, {}, "one tensor scale"),
         (lambda: {"fc.weight": like(weight("nvfp4"), tensor_scale=-1.0)}, {}, "scale of fc.weight must be positive"),
-        (lambda: {"fc.weight": like(weight("mxfp4"), tensor_scale=0.3)}, {}, "must have no tensor scale"),
+        (lambda: {"fc.weight": like(weight("mxfp4"), tensor_scale=0.3)}, {}, "block scales fit E8M0"),
+        (lambda: {"fc.weight": like(weight("mxfp4"), tensor_scale=2.0**-126)}, {}, "block scales fit E8M0"),
+        (lambda: {"fc.weight": like(weight("fp8_1x128"), tensor_scale=1e-37)}, {}, "block scales fit fp32"),
         (lambda: {"fc.weight": with_nan_scale(weight("mxfp4"))}, {}, "the scales of fc.weight must be finite"),
         (lambda: {"fc.weight": weight("nvfp4")}, {"activations": "nvfp4"}, "fc.input_scale is missing"),
         (lambda: {"fc.weight": weight("nvfp4")}, {"activations": "int8"}, "activations must be one of"),

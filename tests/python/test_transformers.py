@@ -190,6 +190,9 @@ def test_stacked_fp8_experts(transposed, tmp_path):
     assert not any(report.values())
     assert len(quantized(model)) == 1
     assert distance(model, reference) < 1e-4
+    model.save_pretrained(folder / "saved")
+    again = transformers.AutoModel.from_pretrained(folder / "saved", quantization_config=BlockscaleConfig())
+    assert distance(again, model) == 0
 
 
 def test_a_convention_cannot_reorder_the_rows_of_another_model(tmp_path):
@@ -225,10 +228,89 @@ def test_a_saved_model_loads_back(format, activations, tmp_path):
     assert bs.load(tmp_path / "saved")["model.layers.0.mlp.up_proj.weight"].format == format
 
 
-def test_experts_are_not_saved(tmp_path):
-    with pytest.raises(ValueError, match="save_pretrained: the model must be dense"):
-        load(save_floats("gpt_oss", tmp_path / "floats"), "mxfp4").save_pretrained(tmp_path / "saved")
-    assert not list(tmp_path.glob("saved/*"))
+def stored_modules(folder):
+    return {re.sub(r"\.(weight|bias|input_)\w*$", "", name) for name in bs.checkpoints.Checkpoint(folder).files}
+
+
+@pytest.mark.parametrize(
+    ("kind", "format", "activations"),
+    [
+        ("qwen3_moe", "nvfp4", None),
+        ("qwen3_moe", "fp8_128x128", "fp8_1x128"),
+        ("mixtral", "mxfp8", "mxfp8"),
+        ("deepseek_v3", "mxfp4", None),
+        ("gpt_oss", "nvfp4", None),
+    ],
+)
+def test_experts_quantized_on_load_are_saved(kind, format, activations, tmp_path):
+    model = load(save_floats(kind, tmp_path / "floats"), format, activations=activations)
+    model.save_pretrained(tmp_path / "saved")
+    assert distance(load(tmp_path / "saved", activations="checkpoint"), model) < 1e-5
+    if kind != "gpt_oss":
+        assert stored_modules(tmp_path / "saved") == stored_modules(tmp_path / "floats")
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout", "format"),
+    [("qwen3_moe", "modelopt", None), ("qwen3_moe", "fp8", None), ("gpt_oss", "gpt-oss", "mxfp8")],
+)
+def test_stored_experts_are_saved(kind, layout, format, device, tmp_path):
+    """A hidden size of 160 is no multiple of 128, so FP8's gate and up rows must become blocks again."""
+    folder, _ = save_pair(kind, layout, tmp_path, hidden_size=160)
+    model = load(folder, format, activations="checkpoint", device=device)
+    model.save_pretrained(tmp_path / "saved")
+    again = load(tmp_path / "saved", activations="checkpoint", device=device)
+    assert again.state_dict().keys() == model.state_dict().keys()
+    for name, tensor in model.state_dict().items():
+        torch.testing.assert_close(again.state_dict()[name], tensor, rtol=2**-23, atol=0)
+
+
+def test_a_mixed_model_declares_the_names_that_it_stores(tmp_path):
+    folder, _ = save_pair("mixtral", "fp8", tmp_path)
+    load(folder, "mxfp4", skip=["*.gate"]).save_pretrained(tmp_path / "saved")
+    formats = {name: layer.format for name, layer in bs.checkpoints.Checkpoint(tmp_path / "saved").layers.items()}
+    assert formats.pop("lm_head.weight") == "mxfp4"
+    assert formats == dict.fromkeys(bs.checkpoints.Checkpoint(folder).layers, "fp8_128x128")
+
+
+@pytest.mark.parametrize("writer", ["save_pretrained", "save", "convert"])
+def test_gpt_oss_keeps_the_layout_that_transformers_reads(writer, tmp_path):
+    (folder, dequantized), saved = save_pair("gpt_oss", "gpt-oss", tmp_path), tmp_path / "saved"
+    if writer == "save_pretrained":
+        load(folder).save_pretrained(saved)
+    elif writer == "save":
+        bs.save(bs.load(folder), saved, config=json.loads((folder / "config.json").read_text()))
+    else:
+        assert main(["convert", str(folder), str(saved)]) == 0
+    before, after = (dict(bs.checkpoints.Checkpoint(path).files) for path in (folder, saved))
+    assert before.keys() == after.keys()
+    assert all(torch.equal(after[name], tensor) for name, tensor in before.items())
+    options = {"quantization_config": transformers.Mxfp4Config(dequantize=True), "experts_implementation": "eager"}
+    assert distance(AutoModelForCausalLM.from_pretrained(saved, **options).float(), plain(dequantized)) < 1e-4
+
+
+def test_gpt_oss_converts_to_another_format(tmp_path):
+    """MXFP8 holds every MXFP4 value."""
+    folder, dequantized = save_pair("gpt_oss", "gpt-oss", tmp_path)
+    options = ["--format", "mxfp8", "--exclude", "*.self_attn.*", "--shard-size", "1GB"]
+    assert main(["convert", str(folder), str(tmp_path / "out"), *options]) == 0
+    model = load(tmp_path / "out")
+    assert [layer.gate_up.format for layer in quantized(model).values()] == ["mxfp8"] * 2
+    assert distance(model, plain(dequantized)) < 1e-4
+    edit(tmp_path / "out", without(r"1\.mlp\.experts\.2\.up_proj\.bias"))
+    with pytest.raises(ValueError, match=r"experts\.2\.up_proj\.bias must be stored"):
+        load(tmp_path / "out")
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "mixtral"])
+def test_transformers_reads_saved_experts(kind, tmp_path):
+    model = load(save_floats(kind, tmp_path / "floats", torch.bfloat16), "mxfp4")
+    model.save_pretrained(tmp_path / "saved")
+    theirs, report = AutoModelForCausalLM.from_pretrained(tmp_path / "saved", output_loading_info=True)
+    assert not any(report.values())
+    for name in ("gate_up", "down"):
+        ours = getattr(model.model.layers[1].mlp.experts, name).unpack().dequantize(torch.bfloat16)
+        assert torch.equal(theirs.get_parameter(f"model.layers.1.mlp.experts.{name}_proj"), ours)
 
 
 def test_adapters_train(tmp_path):

@@ -10,7 +10,7 @@ from .._quantized import QuantizedTensor
 from ._conventions import detect
 from ._files import Files, Source
 from ._find import find_layers
-from ._layer import Layer, gate_first, input_scale_name
+from ._layer import Layer, bias_name, gate_first, input_scale_name
 
 Value = Tensor | QuantizedTensor
 
@@ -43,7 +43,7 @@ class Checkpoint(Mapping[str, Value]):
                 if input_scales and has_scale and layer.activations == "nvfp4":
                     self._readers[input_scale_name(layer.name)] = partial(_input_scale, layer, self.files)
         for layer in self.layers.values():
-            if layer.interleaved and (bias := layer.name.removesuffix("_weight") + "_bias") in self.files:
+            if layer.interleaved and (bias := bias_name(layer.name)) in self.files:
                 if (shape := self.files.headers[bias].shape) != layer.shape[:2]:
                     raise ValueError(f"load: {bias} must have shape {list(layer.shape[:2])}, got {list(shape)}")
                 self._readers[bias] = partial(_gate_first_bias, bias, self.files)

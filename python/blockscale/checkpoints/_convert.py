@@ -13,9 +13,11 @@ from .._formats import BLOCKS, FLOAT_DTYPES, NVFP4_LARGEST
 from .._quantize import quantize
 from .._quantized import QuantizedTensor
 from ._checkpoint import Checkpoint
-from ._encode import Encoder, check_storable
+from ._encode import check_storable
+from ._experts import Weight, join, split
 from ._files import COMPANIONS
-from ._layer import input_scale_name
+from ._gpt_oss import GptOssEncoder, encoder_for
+from ._layer import bias_name, input_scale_name
 from ._save import SHARD_BYTES, write
 
 _EMBEDDING = re.compile(r"(.*\.)?(\w*(emb(ed(ding)?s?)?|embed_\w+|_tokens?|relative_attention_bias)|wte|wpe|shared)")
@@ -44,20 +46,21 @@ def plan(
     if (model := source.config.get("model_type")) in _TRANSPOSED_MODELS:
         raise ValueError(f"the source must store its weights as [N, K], and a {model} model stores them as [K, N]")
     chosen, left, modules = [], {}, []
+    biases = set(map(bias_name, source.layers))
     for name in source:
         layer, header = source.layers.get(name), source.files.headers.get(name)
-        if not layer and (header is None or header.dim() < 2 or header.dtype not in FLOAT_DTYPES):
+        if not layer and (header is None or header.dim() < 2 or header.dtype not in FLOAT_DTYPES or name in biases):
             continue
         shape = layer.shape if layer else source.files.headers[name].shape
         modules.append(module := name.removesuffix(".weight"))
         role = sensitive_role(module)
-        if len(shape) != 2 or module == name:
+        if not layer and (len(shape) != 2 or module == name):
             left[name] = "not the matrix of a linear layer"
         elif _matches(module, exclude):
             left[name] = "excluded"
         elif role and not layer and not _matches(module, include):
             left[name] = role
-        elif format != "fp8_128x128" and shape[1] % BLOCKS[format].columns:
+        elif format != "fp8_128x128" and shape[-1] % BLOCKS[format].columns:
             left[name] = f"K is not a multiple of {BLOCKS[format].columns}"
         else:
             chosen.append(name)
@@ -72,6 +75,13 @@ def plan(
 def _fused_with(name: str) -> list[str]:
     prefix, dot, leaf = name.removesuffix(".weight").rpartition(".")
     return [f"{prefix}{dot}{other}.weight" for other in next((group for group in _FUSED if leaf in group), [leaf])]
+
+
+def _largest(name: str, weight: Tensor) -> float:
+    largest = float(torch.stack(weight.aminmax()).abs().max()) if weight.numel() else 0.0
+    if not largest < torch.inf:
+        raise ValueError(f"{name} must be finite to be quantized, got {largest}")
+    return largest
 
 
 def convert(
@@ -93,8 +103,16 @@ def convert(
     for name, layer in source.layers.items():
         if name not in fresh:
             check_storable(name, layer.format, layer.shape)
-    input_scales = {input_scale_name(name) for name in source.layers}
-    encoder = Encoder()
+    stacks = {name for name, layer in source.layers.items() if len(layer.shape) == 3}
+    taken = {*map(input_scale_name, source.layers), *map(bias_name, stacks)}
+
+    def activations_of(name: str) -> str | None:
+        declared = activations or (None if name in fresh else source.layers[name].activations)
+        return None if declared == "nvfp4" and input_scale_name(name) not in source else declared
+
+    formats = {name: layer.format for name, layer in source.layers.items()} | dict.fromkeys(fresh, str(format))
+    kinds = ((name, kind, 3 if name in stacks else 2, activations_of(name)) for name, kind in formats.items())
+    encoder = encoder_for(source.config.get("model_type"), kinds)
 
     def floats(name: str) -> Tensor:
         value = source[name]
@@ -102,32 +120,43 @@ def convert(
 
     @cache
     def largest(name: str) -> float:
-        weight = floats(name)
-        return float(torch.stack(weight.aminmax()).abs().max()) if weight.numel() else 0.0
+        return _largest(name, floats(name))
 
-    def encode(name: str) -> dict[str, Tensor]:
-        if name in fresh and format is not None:
-            tensor_scale = None
-            for other in filter(fresh.__contains__, _fused_with(name) if format == "nvfp4" else [name]):
-                if not largest(other) < torch.inf:
-                    raise ValueError(f"{other} must be finite to be quantized, got {largest(other)}")
-                if format == "nvfp4":
-                    tensor_scale = max(tensor_scale or _LEAST_SCALE, largest(other) / NVFP4_LARGEST)
-            q = quantize(floats(name), format, rounding=rounding, tensor_scale=tensor_scale)
-            return encoder.quantized(name, q, activations, None)
-        value = source[name]
-        if isinstance(value, Tensor):
-            return encoder.plain(name, value)
-        declared = activations or source.layers[name].activations
-        scale = source.get(input_scale_name(name)) if declared == "nvfp4" else None
-        if isinstance(scale, Tensor):
-            return encoder.quantized(name, value, declared, scale)
-        return encoder.quantized(name, value, None if declared == "nvfp4" else declared, None)
+    def rounded(values: Tensor, largest: float) -> QuantizedTensor:
+        tensor_scale = max(_LEAST_SCALE, largest / NVFP4_LARGEST) if format == "nvfp4" else None
+        return quantize(values, str(format), rounding=rounding, tensor_scale=tensor_scale)
+
+    def stored(name: str) -> Weight:
+        scale = source.get(input_scale_name(name)) if activations_of(name) == "nvfp4" else None
+        bias = source.get(bias_name(name)) if name in stacks else None
+        assert not isinstance(scale, QuantizedTensor)
+        assert not isinstance(bias, QuantizedTensor)
+        return Weight(name, source.layers[name].weight(source.files), activations_of(name), scale, bias)
+
+    def weights(name: str) -> Iterator[Weight]:
+        if name not in fresh:
+            yield stored(name)
+        elif name not in stacks:
+            shared = max(map(largest, filter(fresh.__contains__, _fused_with(name) if format == "nvfp4" else [name])))
+            yield Weight(name, rounded(floats(name), shared), activations)
+        elif isinstance(encoder, GptOssEncoder):
+            stack = stored(name)
+            yield stack._replace(q=join([m.q for m in rounded_experts(stack)], stack.q.shape[0]))
+        else:
+            yield from rounded_experts(stored(name))
+
+    def rounded_experts(stack: Weight) -> Iterator[Weight]:
+        for matrices in split(stack):
+            values = [matrix.q.dequantize() for matrix in matrices]
+            shared = max(_largest(stack.name, half) for half in values)
+            yield from (m._replace(q=rounded(half, shared)) for m, half in zip(matrices, values, strict=True))
 
     def groups() -> Iterator[dict[str, Tensor]]:
         for name in source:
-            if name not in input_scales:
-                yield encode(name)
+            if name in formats:
+                yield from (group for weight in weights(name) for group in encoder.quantized(weight))
+            elif name not in taken:
+                yield encoder.plain(name, source.files[name])
             advance(name)
 
     folder, replaced = source.files.folder, re.compile(r"config\.json|hf_quant_config\.json|.*\.index\.json")

@@ -1,14 +1,17 @@
 """From QuantizedTensors to the tensors and the configuration of compressed-tensors."""
 
+import re
 from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._formats import BLOCKS
-from .._quantized import QuantizedTensor
+from ._experts import Weight, split
 from ._layer import check_scales, multiplier
+from ._scales import fold_tensor_scale
 
 _FLOAT = {"type": "float", "symmetric": True}
 _ARGUMENTS: dict[str, dict[str, Any]] = {
@@ -20,39 +23,46 @@ _ARGUMENTS: dict[str, dict[str, Any]] = {
     "fp8_channel": {"num_bits": 8, "strategy": "channel"},
 }
 _STORAGE = {"nvfp4": "nvfp4-pack-quantized", "mxfp4": "mxfp4-pack-quantized", "mxfp8": "mxfp8-quantized"}
+_EXPERT_NUMBER = re.compile(r"(?<=experts\\\.)\d+(?=\\\.)")
+"""In an escaped name."""
 
 WEIGHT_FORMATS = ("nvfp4", "mxfp4", "mxfp8", "fp8_1x128", "fp8_128x128")
 ACTIVATION_FORMATS = WEIGHT_FORMATS[:-1]
 
 
 def check_storable(name: str, format: str, shape: tuple[int, ...]) -> None:
-    if len(shape) != 2:
-        raise ValueError(
-            f"save: {name} must be one matrix, as compressed-tensors has a module for each expert, got {list(shape)}"
-        )
-    if name.rpartition(".")[2] != "weight":
-        raise ValueError(f"save: a quantized tensor must be named <module>.weight, got {name}")
+    if len(shape) not in (2, 3):
+        raise ValueError(f"save: {name} must be a matrix, or stacked experts as [E, N, K], got {list(shape)}")
+    if len(shape) == 2 and name.rpartition(".")[2] != "weight":
+        raise ValueError(f"save: a quantized matrix must be named <module>.weight, got {name}")
     if format not in WEIGHT_FORMATS:
         raise ValueError(f"save: {name} must be one of {', '.join(WEIGHT_FORMATS)}, got {format}")
-
-
-def _one_tensor_scale(name: str, q: QuantizedTensor) -> Tensor:
-    values: Tensor = torch.as_tensor(1.0 if q.tensor_scale is None else q.tensor_scale, dtype=torch.float32).unique()
-    if len(values) > 1:
-        raise ValueError(f"save: {name} must have one tensor scale, got {len(values)}; save each projection on its own")
-    if q.format != "nvfp4" and values != 1:
-        raise ValueError(f"save: {name} must have no tensor scale, as only nvfp4 can store one, got {float(values):g}")
-    return values
 
 
 def _divisor(name: str, scale: Tensor) -> Tensor:
     return multiplier("save", name, scale).reciprocal().reshape(1)
 
 
+def _with_patterns(modules: list[str], others: set[str]) -> list[str]:
+    """Names that differ only in an expert's number become one pattern, by which transformers knows their group."""
+
+    def pattern(module: str) -> str | None:
+        text, count = _EXPERT_NUMBER.subn(r"\\d+", re.escape(module))
+        return f"re:{text}$" if count else None
+
+    unusable = {None, *map(pattern, others)}
+    return list(dict.fromkeys(module if (text := pattern(module)) in unusable else str(text) for module in modules))
+
+
 class Encoder:
-    """Encodes one weight at a time, and then describes them all."""
+    """Encodes one weight at a time, and then describes them all.
+
+    Attributes:
+        stored_name: for a caller that renames the modules before it writes them.
+    """
 
     def __init__(self) -> None:
+        self.stored_name: Callable[[str], str] = str
         self._targets: dict[tuple[str, str | None], list[str]] = defaultdict(list)
         self._ignored: list[str] = []
 
@@ -61,29 +71,35 @@ class Encoder:
             self._ignored.append(name.removesuffix(".weight"))
         return {name: tensor}
 
-    def quantized(
-        self, name: str, q: QuantizedTensor, activations: str | None, input_scale: Tensor | None
-    ) -> dict[str, Tensor]:
-        check_storable(name, q.format, q.shape)
-        if q.offsets is not None:
-            raise ValueError(f"save: {name} must not have offsets")
-        q, prefix = q.with_scale_layout("linear").to("cpu"), name.removesuffix("weight")
-        kind, tensor_scale = q.format, _one_tensor_scale(name, q)
+    def quantized(self, weight: Weight, names: Sequence[str] | None = None) -> Iterator[dict[str, Tensor]]:
+        """The tensors of one module at a time. Stacked experts become the modules of `names`, as in `split`."""
+        check_storable(weight.name, weight.q.format, weight.q.shape)
+        for matrices in split(weight, names) if len(weight.q.shape) == 3 else [[weight]]:
+            yield from map(self._module, matrices)
+
+    def _module(self, weight: Weight) -> dict[str, Tensor]:
+        name, q, activations, input_scale, bias = weight
+        q, prefix = fold_tensor_scale(name, q), name.removesuffix("weight")
+        kind = q.format
 
         if kind.endswith("fp4"):
             stored = {"weight_packed": q.data.view(torch.uint8)}
         else:
             stored = {"weight": q.data.view(torch.float8_e4m3fn)}
-        dtype = {"nvfp4": torch.float8_e4m3fn, "mxfp4": torch.uint8, "mxfp8": torch.uint8}.get(kind, torch.float32)
-        scales = q.scales.view(dtype)
-        check_scales("save", f"the scales of {name}", QuantizedTensor(q.data, scales, kind))
+        check_scales("save", f"the scales of {name}", q)
+        scales = q.scales.view(torch.uint8) if kind.startswith("mx") else q.scales
         if kind == "fp8_1x128" and (scales == scales[:, :1]).all():
             kind, scales = "fp8_channel", scales[:, :1]
         elif kind == "fp8_1x128" and q.shape[1] % 128:
-            raise ValueError(f"save: {name} must have whole blocks to be stored as fp8_1x128, got K = {q.shape[1]}")
+            raise ValueError(
+                f"save: {name} must have whole blocks where each row has scales of its own, got K = {q.shape[1]}; "
+                "quantize it to another format"
+            )
         stored["weight_scale"] = scales
         if kind == "nvfp4":
-            stored["weight_global_scale"] = _divisor(f"the tensor scale of {name}", tensor_scale)
+            stored["weight_global_scale"] = _divisor(f"the tensor scale of {name}", torch.as_tensor(q.tensor_scale))
+        if bias is not None:
+            stored["bias"] = bias
 
         if activations is not None and activations not in ACTIVATION_FORMATS:
             raise ValueError(f"save: activations must be one of {', '.join(ACTIVATION_FORMATS)}, got {activations!r}")
@@ -100,23 +116,24 @@ class Encoder:
 
     def config(self) -> dict[str, Any] | None:
         """The `quantization_config`. It names each module, since their classes are not known here."""
-        groups = {}
+        groups, named = {}, {*self._ignored, *(target for targets in self._targets.values() for target in targets)}
         for index, ((kind, activations), targets) in enumerate(self._targets.items()):
             x = activations and {**_FLOAT, **_ARGUMENTS[activations], "dynamic": True}
             if isinstance(x, dict) and activations == "nvfp4":
                 x["dynamic"] = "local"
             if isinstance(x, dict) and (kind, activations) == ("fp8_channel", "fp8_1x128"):
                 x.update(strategy="token", group_size=None)  # Its usual partner, which takes any K.
+            stored = [*targets, *map(self.stored_name, targets)]
+            others = named.difference(targets)
             groups[f"group_{index}"] = {
                 "format": _STORAGE.get(kind, "float-quantized" if activations else "naive-quantized"),
-                "targets": targets,
+                "targets": _with_patterns(stored, {*others, *map(self.stored_name, others)}),
                 "weights": {**_FLOAT, **_ARGUMENTS[kind], "dynamic": False},
                 "input_activations": x,
             }
         if not groups:
             return None
         formats = {group["format"] for group in groups.values()}
-        named = {*self._ignored, *(target for targets in self._targets.values() for target in targets)}
         return {
             "quant_method": "compressed-tensors",
             "quantization_status": "compressed",

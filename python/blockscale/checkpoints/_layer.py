@@ -21,8 +21,16 @@ def scale_grid(format: str, shape: tuple[int, ...]) -> tuple[int, ...]:
     return (*shape[:-2], ceil_div(shape[-2], block.rows), ceil_div(shape[-1], block.columns))
 
 
+def _beside(weight: str, part: str) -> str:
+    return weight.removesuffix("weight") + part if weight.endswith("weight") else f"{weight}_{part}"
+
+
 def input_scale_name(weight: str) -> str:
-    return weight.removesuffix("weight") + "input_scale" if weight.endswith("weight") else f"{weight}_input_scale"
+    return _beside(weight, "input_scale")
+
+
+def bias_name(weight: str) -> str:
+    return _beside(weight, "bias")
 
 
 def gate_first(tensor: Tensor) -> Tensor:

@@ -19,10 +19,13 @@ from .._prepared import PreparedWeight
 from .._quantized import QuantizedTensor
 from ._checkpoint import Checkpoint
 from ._encode import Encoder
+from ._experts import Weight
 from ._files import INDEX_FILE, SINGLE_FILE, STORED_DTYPES, Source
-from ._layer import input_scale_name
+from ._gpt_oss import encoder_for
+from ._layer import bias_name, input_scale_name
 
 SHARD_BYTES = 5 * 10**9
+_WEIGHTS = (QuantizedTensor, PreparedWeight)
 
 
 @contextmanager
@@ -152,7 +155,7 @@ def save(
 
     Args:
         tensors: a quantized one is named `<module>.weight`. Beside it, `<module>.input_scale` is the calibrated scale
-            of NVFP4 activations, and declares them.
+            of NVFP4 activations, and declares them. Stacked experts are named as `load` names them.
         path: a new or empty folder, or a .safetensors file, which is replaced and has the description in its header.
         config: the rest of a folder's config.json.
         activations: the format to declare for x, for every quantized weight or by its name.
@@ -163,7 +166,7 @@ def save(
     if config is not None and not isinstance(config, Mapping):
         refuse_type("save", "config", "a mapping", config)
     try:
-        config = json.loads(json.dumps(dict(config or {})))
+        settings: dict[str, Any] = json.loads(json.dumps(dict(config or {})))
     except TypeError as error:
         raise TypeError(f"save: config must hold only JSON values: {error}") from None
     if config and os.fspath(path).endswith(".safetensors"):
@@ -175,7 +178,15 @@ def save(
             refuse_type("save", "each name", "a string", name)
     if isinstance(activations, Mapping) and (unknown := [name for name in activations if name not in tensors]):
         raise ValueError(f"save: activations must name weights among the tensors, got {unknown[0]}")
-    encoder = Encoder()
+
+    def activations_of(name: str) -> str | None:
+        format = activations.get(name) if isinstance(activations, Mapping) else activations
+        return format or ("nvfp4" if input_scale_name(name) in tensors else None)
+
+    kinds = (
+        (name, w.format, len(w.shape), activations_of(name)) for name, w in tensors.items() if isinstance(w, _WEIGHTS)
+    )
+    encoder = encoder_for(settings.get("model_type"), kinds)
 
     def dense(name: str, value: object) -> Tensor:
         if not isinstance(value, Tensor):
@@ -189,18 +200,16 @@ def save(
         return value
 
     def groups() -> Iterator[dict[str, Tensor]]:
-        used = set()
-        for name in sorted(tensors, key=lambda name: name.endswith("input_scale")):  # Those come after their weights.
+        used: set[str] = set()
+        for name in sorted(tensors, key=lambda name: name.endswith(("input_scale", "bias"))):  # After their weights.
             if name in used:
                 continue
-            value = tensors[name]
-            if not isinstance(value, (QuantizedTensor, PreparedWeight)):
+            if not isinstance(value := tensors[name], _WEIGHTS):
                 yield encoder.plain(name, dense(name, value))
                 continue
-            used.add(scale_name := input_scale_name(name))
-            scale = dense(scale_name, tensors[scale_name]) if scale_name in tensors else None
-            format = activations.get(name) if isinstance(activations, Mapping) else activations
+            used.update(others := (input_scale_name(name), bias_name(name)))
+            scale, bias = (dense(other, tensors[other]) if other in tensors else None for other in others)
             q = value.unpack() if isinstance(value, PreparedWeight) else value
-            yield encoder.quantized(name, q, format or (None if scale is None else "nvfp4"), scale)
+            yield from encoder.quantized(Weight(name, q, activations_of(name), scale, bias))
 
-    write(groups(), encoder, path, config or {}, shard_bytes)
+    write(groups(), encoder, path, settings, shard_bytes)

@@ -41,12 +41,17 @@ class PendingLayer:
                 f"from_pretrained: {self.name}.{name} must have shape {list(shape)}, got {list(stored.shape)} "
                 f"from {stored.layers[0].name}"
             )
-        if self.experts and name == "gate_up_proj" and stored.layers[0].interleaved != self.experts.is_interleaved:
+        is_fused = name == "gate_up_proj" and len(stored.layers) != 2 * shape[0]
+        if self.experts and is_fused and stored.layers[0].interleaved != self.experts.is_interleaved:
             raise ValueError(
                 f"from_pretrained: the gate and up rows of {stored.layers[0].name} must "
                 f"{'' if self.experts.is_interleaved else 'not '}alternate in this model, got the other order"
             )
         self._take_out(name)
+        if stored.biases:
+            if self.module._parameters.get(f"{name}_bias") is None:
+                raise ValueError(f"from_pretrained: the model must have a place for {stored.biases[0]}, got none")
+            self._take_out(f"{name}_bias")
         room = torch.empty(stored.nbytes, dtype=torch.uint8, device="meta")
         self.module.register_buffer(f"{_ROOM}_{name}", room, persistent=False)
         self.weights[name] = stored
@@ -81,6 +86,15 @@ class PendingLayer:
         device = self.module._buffers.pop(f"{_ROOM}_{name}").device
         return weight.read().to(device), weight.input_scale() if activations == "nvfp4" else None
 
+    def _bias(self, name: str) -> Tensor | None:
+        """Of stacked experts, with the gate rows first."""
+        weight, bias = self.weights[name], self.module._parameters.get(f"{name}_bias")
+        if isinstance(weight, StoredWeight) and weight.biases:
+            return torch.nn.Parameter(weight.bias().to(self.module._buffers[f"{_ROOM}_{name}"].device, self.dtype))
+        if bias is not None and name == "gate_up_proj" and self.experts and self.experts.is_interleaved:
+            return torch.nn.Parameter(gate_first(bias.detach()), bias.requires_grad)
+        return bias  # type: ignore[no-any-return]
+
     def build(self) -> Linear | Experts:
         if absent := [name for name in self.weight_names if name not in self.weights]:
             raise ValueError(
@@ -89,13 +103,10 @@ class PendingLayer:
             )
         activations = self._activations()
         options: dict[str, Any] = {"activations": activations, "approximate": self.config.approximate}
+        biases = [self._bias(name) for name in self.weight_names] if self.experts else [self.module.bias]
         weights, scales = zip(*(self._finished(name, activations) for name in self.weight_names), strict=True)
         if not self.experts:
-            bias = self.module.bias
-            return Linear.from_quantized(weights[0], bias, activation_scale=scales[0], dtype=self.dtype, **options)
-        gate_up_bias, down_bias = (self.module._parameters.get(f"{name}_bias") for name in self.weight_names)
-        if gate_up_bias is not None and self.experts.is_interleaved:
-            gate_up_bias = torch.nn.Parameter(gate_first(gate_up_bias.detach()), gate_up_bias.requires_grad)
+            return Linear.from_quantized(weights[0], biases[0], activation_scale=scales[0], dtype=self.dtype, **options)
         options.update(gate=self.experts.gate, gate_limit=self.experts.gate_limit)
         options.update(gate_up_activation_scale=scales[0], down_activation_scale=scales[1])
-        return Experts.from_quantized(weights[0], weights[1], gate_up_bias, down_bias, **options)
+        return Experts.from_quantized(weights[0], weights[1], *biases, **options)

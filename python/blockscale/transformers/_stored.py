@@ -7,19 +7,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.utils.hub import cached_file
 
-from .._formats import BLOCKS
 from .._quantized import QuantizedTensor
 from ..checkpoints import Layer, find_layers
 from ..checkpoints._conventions import detect
+from ..checkpoints._experts import join, join_biases, join_input_scales, place_in_stack
 from ..checkpoints._files import Files
+from ..checkpoints._layer import bias_name
 
-_STACKINGS = ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
+STACKINGS = ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
 """The conversions that stack experts, and that then put the up rows after the gate rows."""
+TRANSPOSING = [("Transpose", None)]
 
 
 def _fetch_modelopt_config(files: Files, repository: str) -> None:
@@ -55,21 +56,8 @@ def read_layers(
     return files, list(find_layers(files.headers, found).values())
 
 
-def _joined(parts: Sequence[QuantizedTensor], shape: tuple[int, ...]) -> QuantizedTensor:
-    """The rows of `parts`, one after another, as `[E, N, K]`. No value changes."""
-    format, scales = parts[0].format, [q.scales for q in parts]
-    is_cut = len(parts) > shape[0] and parts[0].shape[0] % BLOCKS[format].rows
-    if is_cut:  # A block would have both gate and up rows, so each row gets its own scales.
-        format, scales = "fp8_1x128", [q.scales.repeat_interleave(128, 0)[: q.shape[0]] for q in parts]
-    scales = [s if s.dtype == torch.float32 else s.view(torch.uint8) for s in scales]
-    data = torch.cat([q.data.view(torch.uint8) for q in parts])
-    tensor_scale = None
-    if parts[0].tensor_scale is not None:
-        each = torch.stack([torch.as_tensor(q.tensor_scale) for q in parts]).view(shape[0], -1, 1)
-        is_shared = (each == each[:, :1]).all()
-        tensor_scale = each[:, :1].clone() if is_shared else each.repeat_interleave(parts[0].shape[0], 1)
-    data, joined_scales = (rows.unflatten(0, (shape[0], -1)) for rows in (data, torch.cat(scales)))
-    return QuantizedTensor(data, joined_scales, format, tensor_scale=tensor_scale)
+def steps_of(converter: Any) -> list[tuple[str, int | None]]:
+    return [(type(step).__name__, getattr(step, "dim", None)) for step in converter.operations]
 
 
 @dataclass
@@ -86,15 +74,27 @@ class StoredWeight:
 
     def read(self) -> QuantizedTensor:
         parts = [layer.weight(self.files) for layer in self.layers]
-        return parts[0] if parts[0].shape == self.shape else _joined(parts, self.shape)
+        return parts[0] if parts[0].shape == self.shape else join(parts, self.shape[0])
+
+    @property
+    def biases(self) -> list[str]:
+        """The names of those that are stored for each expert."""
+        names = [bias_name(layer.name) for layer in self.layers if layer.shape != self.shape]
+        return names if any(name in self.files for name in names) else []
+
+    def bias(self) -> Tensor:
+        for name, layer in zip(self.biases, self.layers, strict=True):
+            if name not in self.files or self.files.headers[name].shape != layer.shape[:1]:
+                raise ValueError(f"from_pretrained: {name} must be stored, with shape {list(layer.shape[:1])}")
+        return join_biases([self.files[name] for name in self.biases], self.shape[0])
 
     def input_scale(self) -> Tensor | None:
-        """The calibrated scale of NVFP4 activations. Gate and up share their input, and the larger scale."""
+        """The calibrated scale of NVFP4 activations."""
         scales = [layer.input_scale(self.files) if layer.activations == "nvfp4" else None for layer in self.layers]
         known = [scale for scale in scales if scale is not None]
         if len(known) < len(scales):
             return None
-        return known[0] if len(known) == 1 else torch.stack(known).view(self.shape[0], -1).amax(1)
+        return known[0] if len(known) == 1 else join_input_scales(known, self.shape[0])
 
 
 def _stacked(files: Files, target: str, by_place: dict[tuple[int, int], Layer], experts: int) -> StoredWeight:
@@ -132,15 +132,21 @@ def place_layers(
     used: set[str] = set()
     for layer in layers:
         target, pattern = renamed(layer.name)
+        # For a model that transformers only knows with stacked experts, such as gpt-oss.
+        place = None if target in state else place_in_stack(layer.name)
+        if place:
+            target, pattern = renamed(place[0])
         if target not in state:
             continue
         used.update(renamed(name)[0] for name in layer.parts.values())
-        operations = by_pattern[pattern].operations if pattern else ()
-        steps = [(type(step).__name__, getattr(step, "dim", None)) for step in operations]
-        if pattern is None or (len(layer.shape) == 3 and steps == [("Transpose", None)]):  # It is [E, N, K] already.
+        steps = steps_of(by_pattern[pattern]) if pattern else []
+        if place and steps in ([], TRANSPOSING):
+            stacks[target][place[1:]] = layer
+            continue
+        if pattern is None or (len(layer.shape) == 3 and steps == TRANSPOSING):  # It is [E, N, K] already.
             weights[target] = StoredWeight(files, [layer], layer.shape)
             continue
-        if steps not in _STACKINGS:
+        if steps not in STACKINGS:
             raise ValueError(
                 f"from_pretrained: {layer.name} is quantized, so it cannot go through the model's conversion "
                 f"{', '.join(name for name, _ in steps)}"
@@ -148,4 +154,5 @@ def place_layers(
         expert = int(re.findall(r"\.(\d+)\.", layer.name)[-1])
         stacks[target][expert, by_pattern[pattern].source_patterns.index(pattern)] = layer
     weights |= {target: _stacked(files, target, stack, len(state[target])) for target, stack in stacks.items()}
+    used.update(renamed(name)[0] for weight in weights.values() for name in weight.biases)
     return weights, used
