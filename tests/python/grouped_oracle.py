@@ -21,6 +21,7 @@ from oracle import (
     raw,
     small_integers,
     swizzle,
+    upload,
     values,
 )
 from torch.overrides import TorchFunctionMode
@@ -72,7 +73,7 @@ def round_up(count, step):
 
 
 def indices(numbers, device):
-    return torch.tensor(numbers, dtype=torch.int32 if max(numbers, default=0) < 2**31 else torch.int64, device=device)
+    return upload(torch.tensor(numbers, dtype=torch.int32 if max(numbers, default=0) < 2**31 else torch.int64), device)
 
 
 def bad_routing(case, device):
@@ -120,9 +121,9 @@ class PoisonedAllocations(TorchFunctionMode):
 
     GUARD = 1 << 16
 
-    def __init__(self, note=""):
+    def __init__(self, note="", check=check_all):
         super().__init__()
-        self._note, self._buffers = note, []
+        self._note, self._check, self._buffers = note, check, []
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
@@ -139,7 +140,7 @@ class PoisonedAllocations(TorchFunctionMode):
             assert self._buffers, "no allocation was seen"
             guards = torch.stack([torch.stack([b[: self.GUARD], b[-self.GUARD :]]) for b in self._buffers])
             sizes = [len(buffer) - 2 * self.GUARD for buffer in self._buffers]
-            check_all(guards == 255, guards, 255, f"{self._note}: [allocation, side, byte] of guards around {sizes}")
+            self._check(guards == 255, guards, 255, f"{self._note}: [allocation, side, byte] of guards around {sizes}")
 
 
 class Groups:
@@ -159,7 +160,7 @@ class Groups:
         owner = torch.full(self.shape, -1)
         for expert, _, rows in self.busy():
             owner[rows] = expert
-        self.owner = owner.to(device)
+        self.owner = upload(owner, device)
         self.live = (self.owner >= 0)[..., None]
 
     def busy(self):
@@ -234,10 +235,10 @@ class Groups:
 class GroupedExpected(Expected):
     """x has linear scales and no offsets. If `exact`, only the rounding of the output is allowed."""
 
-    def __init__(self, x, q, groups, bias=None, alpha=None, exact=False):
+    def __init__(self, x, q, groups, bias=None, alpha=None, exact=False, gaussian=True):
         self.groups, self.exact = groups, exact
         alpha = alpha.reshape(-1, 1, 1) if isinstance(alpha, torch.Tensor) else alpha
-        super().__init__(x, q, None, 1 if alpha is None else alpha)
+        super().__init__(x, q, None, 1 if alpha is None else alpha, gaussian)
         if bias is not None:
             self.answer += groups.by_row(bias) if bias.dim() == 2 else bias
 
@@ -366,9 +367,9 @@ class ColumnGroups:
 
 
 class WgradExpected(Expected):
-    def __init__(self, a, b, groups, exact=False):
+    def __init__(self, a, b, groups, exact=False, gaussian=True):
         self.groups, self.exact = groups, exact
-        super().__init__(a, b)
+        super().__init__(a, b, gaussian=gaussian)
 
     def product(self, a, b):
         return self.groups.product(a, b)

@@ -4,7 +4,7 @@ import math
 
 import torch
 from grouped_oracle import GroupedExpected, Groups
-from oracle import FP8_FORMATS, check_all, like, quantized_activations, random_weight, small_integers, values
+from oracle import FP8_FORMATS, check_all, like, quantized_activations, random_weight, small_integers, upload, values
 
 import blockscale as bs
 
@@ -35,19 +35,25 @@ def gated(g, kind, limit=None):
     return gate * share.where(gate < SATURATED, 1) * up, (gate * up).abs() * 2**-20 * (gate < SATURATED)
 
 
+def gate_moved(g, radius, kind, limit=None):
+    """How far the activation can move when g moves by `radius`."""
+    (gate, share, up), (gate_radius, up_radius) = gate_factors(g, kind, limit), radius.chunk(2, -1)
+    return STEEPEST * gate_radius * (up.abs() + up_radius) + (gate * share).abs() * up_radius
+
+
 def rounded(middle, radius, dtype):
     """The middle and radius of an interval after rounding, which keeps the order of numbers."""
     low, high = ((middle + sign * radius).float().to(dtype).double() for sign in (-1, 1))
     return (low + high) / 2, (high - low) / 2
 
 
-def sorted_pairs(ids, experts):
+def sorted_pairs(ids, experts, device=None):
     """The groups, and for each of their rows its place in the flattened ids."""
-    flat = ids.flatten().long()
+    flat, device = ids.flatten().long(), device or ids.device
     places = ((flat >= 0) & (flat < experts)).nonzero()[:, 0]
     places = places[flat[places].argsort(stable=True)]
     counts = torch.bincount(flat[places], minlength=experts).tolist()
-    return Groups(counts, ids.device, rows=len(places)), places
+    return Groups(counts, device, rows=len(places)), upload(places, device)
 
 
 class ExpectedMoe:
@@ -60,7 +66,7 @@ class ExpectedMoe:
     def __init__(self, call, exact=1, h=None):
         x, weights = call["x"], call["expert_weights"]
         self._call, self._dtype, top_k = call, x.dtype, weights.shape[1]
-        self.groups, self._places = sorted_pairs(call["expert_ids"], call["down"].shape[0])
+        self.groups, self._places = sorted_pairs(call["expert_ids"], call["down"].shape[0], x.device)
         radius = None
         if h is None:
             g, radius = self._multiply("gate_up", x[self._places // max(top_k, 1)], None, exact >= 1)
@@ -75,9 +81,9 @@ class ExpectedMoe:
             terms[self._places] = rows * weights.flatten()[self._places, None].double()
             return terms.view(*weights.shape, rows.shape[1]).sum(1)
 
-        self.answer, self._radius = combine(y, weights), combine(radius, weights.abs())
+        self.answer, self.radius = combine(y, weights), combine(radius, weights.abs())
         if exact < 2:  # Each term meets at most `top_k` roundings of 2^-24; one more covers their products.
-            self._radius += combine(y.abs() + radius, weights.abs()) * (top_k + 1) * 2**-24
+            self.radius += combine(y.abs() + radius, weights.abs()) * (top_k + 1) * 2**-24
 
     def _multiply(self, name, x, radius, exact):
         q, activations = self._call[name], self._call.get("activations")
@@ -94,14 +100,12 @@ class ExpectedMoe:
 
     def _gate(self, g, radius):
         kind, limit = self._call.get("gate", "silu"), self._call.get("gate_limit")
-        (gate, share, up), (gate_radius, up_radius) = gate_factors(g, kind, limit), radius.chunk(2, -1)
         h, error = gated(g, kind, limit)
-        moved = STEEPEST * gate_radius * (up.abs() + up_radius) + (gate * share).abs() * up_radius
-        return rounded(h, error + moved, self._dtype)
+        return rounded(h, error + gate_moved(g, radius, kind, limit), self._dtype)
 
     def check(self, y, note="moe"):
         assert y.shape == self.answer.shape, note
-        low, high = ((self.answer + sign * self._radius).float().to(y.dtype) for sign in (-1, 1))
+        low, high = ((self.answer + sign * self.radius).float().to(y.dtype) for sign in (-1, 1))
         good = torch.where(self.answer.isfinite(), (low <= y) & (y <= high), ~y.isfinite())
         if not good.all():
             tokens = (~good.all(1)).nonzero()[:, 0]

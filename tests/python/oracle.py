@@ -1,5 +1,7 @@
 """The formats again, from ml_dtypes and plain torch, and the numerical contract, with none of the library's code."""
 
+from functools import cache
+
 import ml_dtypes
 import numpy as np
 import torch
@@ -39,10 +41,21 @@ def element_type(format):
     return ml_dtypes.float8_e5m2 if format == "mxfp8_e5m2" else ml_dtypes.float8_e4m3fn
 
 
-def _look_up(codes, dtype):
+def upload(tensor, device):
+    """`tensor.to(device)` that does not wait for the GPU."""
+    is_crossing = tensor.is_cpu and torch.device(device).type != "cpu"
+    return tensor.contiguous().pin_memory().to(device, non_blocking=True) if is_crossing else tensor.to(device)
+
+
+@cache
+def _table(dtype, device):
     table = np.arange(16 if dtype == ml_dtypes.float4_e2m1fn else 256, dtype=np.uint8).view(dtype)
     with np.errstate(invalid="ignore"):
-        return torch.from_numpy(table.astype(np.float64)).to(codes.device)[codes.long()]
+        return torch.from_numpy(table.astype(np.float64)).to(device)
+
+
+def _look_up(codes, dtype):
+    return _table(dtype, codes.device)[codes.long()]
 
 
 def raw(tensor):
@@ -93,7 +106,7 @@ def values(q):
         scales = scales.view(torch.float32).double()
     else:
         scales = _look_up(scales, ml_dtypes.float8_e4m3fn if q.format == "nvfp4" else ml_dtypes.float8_e8m0fnu)
-    factor = 1 if q.tensor_scale is None else torch.as_tensor(q.tensor_scale, dtype=torch.float32).to(q.device).double()
+    factor = torch.as_tensor(1 if q.tensor_scale is None else q.tensor_scale, dtype=torch.float32).double()
     return _look_up(codes, element_type(q.format)) * per_element(scales, q.shape, q.format) * factor
 
 
@@ -124,7 +137,7 @@ def ones(shape, format, device):
 def from_codes(codes, format):
     """Unit scales, and codes with these values. FP4 must hold them exactly."""
     if format in FP4:
-        magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=codes.device)
+        magnitudes = _table(element_type(format), codes.device)[:8].float()
         nibbles = torch.bucketize(codes.abs().float(), magnitudes) + 8 * codes.float().signbit()
         data = (nibbles[..., ::2] | nibbles[..., 1::2] << 4).to(torch.uint8)
     else:
