@@ -18,17 +18,26 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view kHeader = "blockscale tuning 1";
 constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
-constexpr uintmax_t kMostBytes = 64 << 20;
+constexpr uintmax_t kMostBytes = 16 << 20;
+constexpr size_t kFields = 4;
 
 fs::path from_environment(const char* name) {
   const char* value = std::getenv(name);
   return value != nullptr ? value : "";
 }
 
+std::string trimmed(const std::string& text) {
+  constexpr std::string_view kBlanks = " \t\r";
+  const size_t first = text.find_first_not_of(kBlanks);
+  return first == std::string::npos ? "" : text.substr(first, text.find_last_not_of(kBlanks) + 1 - first);
+}
+
+/// It stops after one too many, so that a line of tabs takes no memory.
 std::vector<std::string> fields_of(const std::string& line) {
   std::vector<std::string> fields;
   std::istringstream text(line);
-  for (std::string field; std::getline(text, field, '\t');) fields.push_back(field);
+  for (std::string field; fields.size() <= kFields && std::getline(text, field, '\t');)
+    fields.push_back(trimmed(field));
   return fields;
 }
 
@@ -40,17 +49,17 @@ Winners parse(std::istream& text) {
   std::string line;
   const auto next_line = [&] {
     if (!std::getline(text, line)) return false;
-    if (line.ends_with('\r')) line.pop_back();
+    line = trimmed(line.substr(line.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0));
     return true;
   };
-  next_line();
-  if (line.starts_with(kByteOrderMark)) line.erase(0, kByteOrderMark.size());
-  if (line != kHeader) return {.complaint = "its first line is not '" + std::string(kHeader) + "'"};
+  int number = 1;
+  while (next_line() && line.empty()) ++number;
+  if (line != kHeader) return {.complaint = "its first line is not '" + std::string(kHeader) + "' in UTF-8"};
   Winners winners;
-  for (int number = 2; next_line(); ++number) {
+  for (++number; next_line(); ++number) {
     if (line.empty()) continue;
     const std::vector<std::string> fields = fields_of(line);
-    if (fields.size() != 4 || !std::ranges::all_of(fields, is_printable))
+    if (fields.size() != kFields || !std::ranges::all_of(fields, is_printable))
       return {.complaint = "line " + std::to_string(number) + " is not a version, a device, a call and an algorithm"};
     if (text.eof()) return {.complaint = "line " + std::to_string(number) + " is cut short: it has no line break"};
     winners.algorithms[{fields[0], fields[1], fields[2]}] = fields[3];
@@ -83,7 +92,7 @@ Winners read_winners(const fs::path& path) {
   if (!fs::exists(path, error)) return {};
   const uintmax_t bytes = fs::file_size(path, error);
   if (error) return {.complaint = "it cannot be read: " + error.message()};
-  if (bytes > kMostBytes) return {.complaint = "it is larger than 64 MiB"};
+  if (bytes > kMostBytes) return {.complaint = "it is larger than 16 MiB"};
   std::ifstream text(path);
   return text ? parse(text) : Winners{.complaint = "it cannot be opened"};
 }
@@ -101,6 +110,8 @@ void store_winner(const fs::path& path, const TuningKey& key, std::string_view a
     lines << kHeader << '\n';
     for (const auto& [at, name] : winners.algorithms)
       lines << at.version << '\t' << at.device << '\t' << at.call << '\t' << name << '\n';
+    if (lines.view().size() > kMostBytes)
+      throw std::runtime_error("tune: " + path.string() + " must stay within 16 MiB; delete it, or some of its lines");
 
     const fs::path draft = path.string() + ".new";
     const auto file = open_to_write(draft);

@@ -84,5 +84,29 @@ TEST_F(Tuning, WritersLoseNothingAndReadersSeeWholeFiles) {
   EXPECT_EQ(read_winners(tuning_path()).algorithms.size(), kWriters * kEach);
 }
 
+Winners read_text(const std::string& text) {
+  std::filesystem::create_directories(tuning_path().parent_path());
+  std::ofstream(tuning_path()) << text;
+  return read_winners(tuning_path());
+}
+
+TEST_F(Tuning, BlanksThatEditorsLeaveChangeNothing) {
+  const Winners clean = read_text("blockscale tuning 1\n1\tsome cpu\tdense 1\tportable\n");
+  ASSERT_EQ(clean.algorithms.size(), 1);
+  const Winners edited =
+      read_text("\xEF\xBB\xBF\r\nblockscale tuning 1\t\t\t\r\n \r\n 1\t some cpu \tdense 1\tportable \t\r\n\t\t\t");
+  EXPECT_EQ(edited.complaint, "");
+  EXPECT_EQ(edited.algorithms, clean.algorithms);
+}
+
+TEST_F(Tuning, TheFileKeepsToItsLimit) {
+  const std::string start = "blockscale tuning 1\n1\t2\t3\t";
+  const std::string full = start + std::string((16 << 20) - start.size() - 1, 'a') + "\n";
+  EXPECT_EQ(read_text(full + "\n").complaint, "it is larger than 16 MiB");
+  EXPECT_EQ(read_text(full).complaint, "");
+  EXPECT_THROW(store_winner(tuning_path(), {"1", "2", "4"}, "a"), std::runtime_error);
+  EXPECT_EQ(std::filesystem::file_size(tuning_path()), full.size());
+}
+
 }  // namespace
 }  // namespace blockscale

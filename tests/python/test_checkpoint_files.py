@@ -1,13 +1,19 @@
 """Finding a checkpoint's files, and what is said of broken ones."""
 
 import json
+import os
+import re
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import huggingface_hub
 import pytest
 import torch
 from checkpoint_files import MODELOPT, loads_as, modelopt_nvfp4, same, weight, write
 from huggingface_hub.utils import filter_repo_objects
+from mutations import pack
 
 from blockscale.checkpoints import load
 
@@ -55,9 +61,11 @@ def test_an_index_stays_in_its_folder(tmp_path):
         load(tmp_path / "inner")
 
 
-def test_a_config_may_have_a_byte_order_mark(sharded, tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_may_be_as_windows_saves_it(encoding, sharded, tmp_path):
     config = tmp_path / "config.json"
-    config.write_text(config.read_text(), encoding="utf-8-sig")
+    for file in (config, tmp_path / INDEX):
+        file.write_text(json.dumps(json.loads(file.read_text()), indent=2), encoding=encoding, newline="\r\n")
     assert loads_as(tmp_path, sharded)
     config.write_text("{")
     with pytest.raises(ValueError, match=r"config\.json must be JSON"):
@@ -70,6 +78,7 @@ def test_a_config_may_have_a_byte_order_mark(sharded, tmp_path):
         (lambda content: content[:-1], r"is truncated: .* fc\.weight ends at"),
         (lambda content: content[:20], "is truncated inside its header"),
         (lambda content: content + b"more", "is damaged"),
+        (lambda content: (10**8 + 1).to_bytes(8, "little") + content[8:], "must have a header of at most 100000000"),
         (lambda content: b"", "is not a safetensors file"),
         (lambda content: b"version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
     ],
@@ -79,6 +88,73 @@ def test_a_broken_file_is_named(damage, message, sharded, tmp_path):
     file.write_bytes(damage(file.read_bytes()))
     with pytest.raises(ValueError, match=f"{SHARDS[0]} {message}"):
         load(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["config.json", "hf_quant_config.json", INDEX])
+def test_a_json_file_past_the_limit_is_not_read(name, sharded, tmp_path):
+    (tmp_path / name).touch()
+    os.truncate(tmp_path / name, 10**8 + 1)
+    with pytest.raises(ValueError, match=f"{name} must have at most 100000000 bytes, got 100000001"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["config.json", INDEX, SHARDS[0]])
+def test_a_pipe_is_not_waited_for(name, sharded, tmp_path):
+    (tmp_path / name).unlink()
+    os.mkfifo(tmp_path / name)
+    with pytest.raises(ValueError, match=f"{name} must be a regular file"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "message"),
+    [
+        ("a" * 1025, [1], "must have at most 1024 characters, got 1025"),
+        ("a", [1] * 17, "a must have at most 16 axes, got 17"),
+        ("a", [2**12 + 1, 0, 2**12], "the other extents of the empty a must multiply to at most"),
+        ("fc.comfy_quant", [65537], "fc.comfy_quant must have at most 65536 bytes"),
+        ("fc.weight_packed", [1, 2**29 + 16], "fc.weight must have at most 1073741824 rows, columns and matrices"),
+    ],
+    ids=["name", "axes", "empty", "mark", "extent"],
+)
+def test_a_tensor_past_a_limit_is_not_read(name, shape, message, tmp_path):
+    """The file is sparse."""
+    shapes = {name: shape} | ({"fc.weight_scale": [1, shape[1] // 16]} if name.endswith("packed") else {})
+    header, end = {}, 0
+    for key, sizes in shapes.items():
+        header[key] = {"dtype": "U8", "shape": sizes, "data_offsets": [end, end := end + torch.Size(sizes).numel()]}
+    file = tmp_path / "model.safetensors"
+    os.truncate(file, file.write_bytes(pack(json.dumps(header).encode(), b"")) + end)
+    with pytest.raises(ValueError, match=message):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("target", "message"),
+    [
+        (r"re:(\w|\w\w)*(?<=z)", "must be matched within 1 s"),
+        ("re:(a{9999}){9999}", "multiply to at most 1024"),
+        ("re:(", "must be a regular expression"),
+    ],
+)
+def test_a_pattern_cannot_stall_the_reader(target, message, tmp_path):
+    groups = {"a": {"targets": [target], "weights": {"group_size": 16}}, "b": {"targets": ["Linear"]}}
+    write(
+        tmp_path,
+        modelopt_nvfp4(weight("nvfp4"), "a" * 80),
+        {"quant_method": "compressed-tensors", "config_groups": groups},
+    )
+    with pytest.raises(ValueError, match=message):
+        load(tmp_path)
+
+
+def test_damaged_files_load_or_say_what_is_wrong():
+    script = Path(__file__).with_name("fuzz_readers.py")
+    result = subprocess.run([sys.executable, script, "0", "1000"], capture_output=True, text=True, timeout=600)
+    assert result.returncode == 0, re.sub(r"seed \d+\n(?=seed)", "", result.stdout) + result.stderr
+    outcomes = json.loads(result.stdout.splitlines()[-1])
+    assert len(outcomes) == 4
+    assert min(outcomes.values()) > 20
 
 
 def test_pickles_are_not_read(tmp_path):

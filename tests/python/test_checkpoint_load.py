@@ -300,8 +300,9 @@ def test_harmless_tensors_pass_through(tmp_path):
         ({"quant_method": "awq"}, "got 'awq'"),
         (MODELOPT | {"quant_algo": "W4A16_AWQ"}, "got W4A16_AWQ"),
         (compressed() | {"transform_config": {"config_groups": {"R4": {"apply": [{"location": "input"}]}}}}, "R4"),
-        (compressed(targets=["re:("]), "malformed"),
-        (["nvfp4"], "malformed"),
+        (compressed(targets=["re:("]), "re:( must be a regular expression"),
+        (["nvfp4"], "must be a JSON object, got list"),
+        (compressed(targets=3), "malformed"),
     ],
 )
 def test_an_unsupported_config_is_refused(config, message, tmp_path):

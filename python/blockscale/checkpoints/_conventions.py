@@ -1,6 +1,5 @@
 """What a checkpoint's configuration says that its tensors do not."""
 
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -8,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ._files import Files, parse_object
+from ._limits import LONGEST_MARK, require_at_most
+from ._patterns import matcher
 
 CONVENTIONS = ("modelopt", "modelopt-swizzled", "compressed-tensors", "gpt-oss", "deepseek", "comfyui")
 
@@ -66,7 +67,7 @@ class Convention:
             if method not in _READERS:
                 raise ValueError(f"load: quant_method must be one of {', '.join(_READERS)}, got {method!r}")
             return replace(_READERS[method](config), model_type=model_type)
-        except (AttributeError, LookupError, TypeError, re.error) as error:
+        except (AttributeError, LookupError, TypeError) as error:
             raise ValueError(f"load: the quantization config is malformed: {error!r}") from error
 
 
@@ -88,7 +89,9 @@ def _modelopt(config: Config) -> Convention:
     schemes = {name: _modelopt_scheme(entry, name) for name, entry in (config.get("quantized_layers") or {}).items()}
 
     def nearest(module: str) -> Scheme | None:  # One entry may stand for all the experts of a layer.
-        return schemes.get(module) or (nearest(module.rpartition(".")[0]) if module else None)
+        while module and module not in schemes:
+            module = module.rpartition(".")[0]
+        return schemes.get(module)
 
     return Convention("modelopt", nearest)
 
@@ -96,7 +99,8 @@ def _modelopt(config: Config) -> Convention:
 def _group_scheme(group: Config) -> Scheme:
     weights, x = group.get("weights") or {}, group.get("input_activations") or {}
     block = weights.get("block_structure") or (weights.get("group_size") and (1, weights["group_size"]))
-    block = [int(size) for size in block.split("x")] if isinstance(block, str) else block
+    if isinstance(block, str):
+        block = [int(size) if size.strip().isdecimal() and len(size) < 10 else size for size in block.split("x")]
     formats = {(4, 16): "nvfp4", (4, 32): "mxfp4", (8, 32): "mxfp8"}
     activations = None
     if x.get("type") == "float":
@@ -112,13 +116,14 @@ def _compressed_tensors(config: Config) -> Convention:
             raise ValueError(f"load: the transform {name} rotates activations at run time, which is not supported")
     groups = (config.get("config_groups") or {}).values()
     schemes = {target: _group_scheme(group) for group in groups for target in group["targets"]}
-    patterns = [(re.compile(target[3:]), schemes[target]) for target in sorted(schemes) if target.startswith("re:")]
+    patterns = [(matcher(target[3:]), schemes[target]) for target in sorted(schemes) if target.startswith("re:")]
     distinct = set(schemes.values())  # With only one, it does not matter which class or renamed module it targets.
-    default = distinct.pop() if len(distinct) == 1 else schemes.get("Linear")
+    if len(distinct) == 1:
+        return Convention("compressed-tensors", lambda module: next(iter(distinct)))
 
     def matching(module: str) -> Scheme | None:  # A name outranks a pattern, and a pattern a class.
-        matches = (scheme for pattern, scheme in patterns if pattern.match(module))
-        return schemes.get(module) or next(matches, default)
+        matches = (scheme for is_target, scheme in patterns if is_target(module))
+        return schemes.get(module) or next(matches, schemes.get("Linear"))
 
     return Convention("compressed-tensors", matching)
 
@@ -150,12 +155,21 @@ def _comfy_scheme(module: str, mark: object) -> Scheme:
     return Scheme(None if mark.get("full_precision_matrix_mult") else _COMFY_ACTIVATIONS[mark["format"]])
 
 
+def _object(value: object, name: str) -> Config:
+    if value and not isinstance(value, Mapping):
+        raise ValueError(f"load: {name} must be a JSON object, got {type(value).__name__}")
+    return value if isinstance(value, Mapping) else {}
+
+
+def _read_mark(files: Files, name: str) -> Config:
+    require_at_most(LONGEST_MARK, "bytes", name, files.headers[name].nbytes)
+    return parse_object(bytes(files[name].flatten().view(torch.uint8).tolist()), name)
+
+
 def _declared(files: Files, config: Config) -> Convention:
     """What the files say of themselves outranks what lies beside them."""
-    marks = {
-        name.rpartition(".")[0]: parse_object(bytes(files[name].flatten().view(torch.uint8).tolist()), name)
-        for name in files
-        if name.rpartition(".")[2] == "comfy_quant"
+    marks: Config = {
+        name.rpartition(".")[0]: _read_mark(files, name) for name in files if name.rpartition(".")[2] == "comfy_quant"
     }
     if marks:
         return Convention("comfyui", {module: _comfy_scheme(module, mark) for module, mark in marks.items()}.get)
@@ -164,12 +178,14 @@ def _declared(files: Files, config: Config) -> Convention:
         # ModelOpt writes this key when it has reworked the file, and does not record whether it swizzled the scales.
         return replace(found, name=None) if found.name == "modelopt" else found
     if header := files.metadata.get("_quantization_metadata"):  # Written for both orders of nibbles.
-        marks = parse_object(header, "the header's _quantization_metadata").get("layers") or {}
+        subject = "the header's _quantization_metadata"
+        marks = _object(parse_object(header, subject).get("layers"), f"the layers in {subject}")
         return Convention(None, {module: _comfy_scheme(module, mark) for module, mark in marks.items()}.get)
 
-    declared = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
-    declared = declared or config.get("compression_config")
-    if not declared or (isinstance(declared, dict) and declared.get("quant_method") in (None, "modelopt")):
+    text_config = _object(config.get("text_config"), "text_config in config.json")
+    given = config.get("quantization_config") or text_config.get("quantization_config")
+    declared = _object(given or config.get("compression_config"), "the quantization config")
+    if declared.get("quant_method") in (None, "modelopt"):
         declared = files.read_json("hf_quant_config.json") or declared
     return Convention.from_config(declared) if declared else Convention()
 

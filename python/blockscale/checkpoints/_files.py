@@ -12,6 +12,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from ._limits import LONGEST_JSON, check_tensor, require_at_most
+
 Source = str | os.PathLike[str]
 
 SINGLE_FILE = "model.safetensors"
@@ -24,7 +26,8 @@ COMPANIONS = (
 
 _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:/(?P<inside>\w.*?))?/?")
 _SHARD_NAME = re.compile(r"(?P<stem>.+)-\d+-of-(?P<count>\d+)\.safetensors")
-_LONGEST_HEADER = 100_000_000  # The limit of safetensors itself.
+_FILE_NAME = re.compile(r"(?!\.\.?$)[^/\0\ud800-\udfff]+")
+_LONGEST_FILE_NAME = 255
 STORED_DTYPES = {
     "BOOL": torch.bool,
     "BF16": torch.bfloat16,
@@ -42,11 +45,23 @@ STORED_DTYPES = {
 def parse_object(text: str | bytes, name: object) -> dict[str, Any]:
     try:
         parsed = json.loads(text)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"load: {name} must be JSON: {error}") from None
     if not isinstance(parsed, dict):
         raise ValueError(f"load: {name} must be a JSON object, got {type(parsed).__name__}")
     return parsed
+
+
+def _require_regular(file: Path) -> None:
+    """A pipe would wait for ever, and a device has no size."""
+    if not file.is_file():
+        raise ValueError(f"load: {file} must be a regular file, or a link to one")
+
+
+def _read_object(file: Path) -> dict[str, Any]:
+    _require_regular(file)
+    require_at_most(LONGEST_JSON, "bytes", file, file.stat().st_size)
+    return parse_object(file.read_bytes(), file)
 
 
 def _download(repository: str, inside: str, revision: str | None) -> Path:
@@ -80,9 +95,12 @@ def _locate(source: object, revision: str | None) -> Path:
 
 def _indexed(index: Path) -> dict[str, Path]:
     """The file of each tensor."""
-    files = parse_object(index.read_bytes(), index).get("weight_map")
-    if not isinstance(files, dict) or not all(isinstance(f, str) and Path(f).name == f for f in files.values()):
-        raise ValueError(f"load: {index} must have a weight_map that names files in its own folder")
+    files = _read_object(index).get("weight_map")
+    if not isinstance(files, dict):
+        raise ValueError(f"load: {index} must have a weight_map from tensors to files, got {type(files).__name__}")
+    for name, file in files.items():
+        if not (isinstance(file, str) and _FILE_NAME.fullmatch(file) and len(file.encode()) <= _LONGEST_FILE_NAME):
+            raise ValueError(f"load: {index} must name a file in its own folder for {name!r}, got {file!r:.80}")
     return {name: index.with_name(file) for name, file in files.items()}
 
 
@@ -115,11 +133,13 @@ def _why_unreadable(file: Path) -> str | None:
         if start.startswith(b"version h"):
             return "is a Git LFS pointer; run `git lfs pull`"
         length = int.from_bytes(start[:8], "little")
-        if start[8:] != b"{" or length > _LONGEST_HEADER:
+        if start[8:] != b"{":
             return "is not a safetensors file; pickles such as .bin are never read"
+        if length > LONGEST_JSON:
+            return f"must have a header of at most {LONGEST_JSON} bytes, got {length}"
         if size < 8 + length:
             return f"is truncated inside its header, at {size} bytes"
-        with suppress(ValueError, LookupError, TypeError):
+        with suppress(ValueError, LookupError, TypeError, RecursionError):
             header = json.loads(b"{" + stream.read(length - 1))
             ends = {
                 name: 8 + length + entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__"
@@ -131,6 +151,7 @@ def _why_unreadable(file: Path) -> str | None:
 
 def _open(file: Path, backend: str = "pread") -> Any:
     """Tensors that are read, not mapped, take no memory once dropped and do not change with the file."""
+    _require_regular(file)
     try:
         return safe_open(file, "pt", backend=backend)
     except SafetensorError as error:
@@ -141,7 +162,10 @@ def _header(name: str, stored: Any) -> Tensor:
     dtype, shape = stored.get_dtype(), stored.get_shape()
     if dtype not in STORED_DTYPES:
         raise ValueError(f"load: {name} must have one of the dtypes {', '.join(STORED_DTYPES)}, got {dtype}")
+    check_tensor(name, shape)
     if dtype == "F4":
+        if not shape or shape[-1] % 2:
+            raise ValueError(f"load: {name} must have an even number of F4 values in each row, got shape {shape}")
         shape[-1] //= 2
     return torch.empty(shape, dtype=STORED_DTYPES[dtype], device="meta")
 
@@ -187,7 +211,7 @@ class Files(Mapping[str, Tensor]):
         """The file of this name beside the weights, or nothing if there is none."""
         if self.folder is None or not (file := self.folder / name).exists():
             return {}
-        return parse_object(file.read_bytes(), file)
+        return _read_object(file)
 
     def __getitem__(self, name: str) -> Tensor:
         file, handle = self._places[name]

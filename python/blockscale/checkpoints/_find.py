@@ -10,6 +10,7 @@ from torch import Tensor
 from .._formats import BLOCKS, FLOAT_DTYPES
 from ._conventions import Convention, Scheme
 from ._layer import E8M0, Layer, scale_grid
+from ._limits import LARGEST_EXTENT, require_at_most
 from ._refusals import ask, describe, refuse_extra, require_present, require_shape
 from ._stacked import find_stacked
 
@@ -139,6 +140,8 @@ def find_layers(tensors: Mapping[str, Tensor], convention: Convention) -> dict[s
     for prefix, members in modules.items():
         layers[f"{prefix}weight"] = _module_layer(prefix, members, tensors, convention)
 
+    for layer in layers.values():
+        require_at_most(LARGEST_EXTENT, "rows, columns and matrices", layer.name, max(layer.shape))
     placed = {name for layer in layers.values() for name in layer.parts.values()}
     for name, tensor in tensors.items():
         if name not in placed and (_WEIGHT_PARTS.fullmatch(name) or (tensor.dtype in _FP8 and tensor.dim() > 1)):

@@ -46,7 +46,7 @@ def _refuse_value(call: str, name: str, needed: str, values: Tensor, is_bad: Ten
 
 def multiplier(call: str, name: str, stored: Tensor) -> Tensor:
     """A tensor scale as one fp32 value that multiplies. compressed-tensors calls the ones that divide global."""
-    if stored.numel() != 1 or not stored.is_floating_point():
+    if stored.numel() != 1 or not stored.is_floating_point() or stored.dtype == torch.float4_e2m1fn_x2:
         raise ValueError(f"{call}: {name} must be one float, got {stored.dtype} {list(stored.shape)}")
     stored = stored.float().reshape(())
     scale = stored.reciprocal() if name.endswith("global_scale") else stored
@@ -101,7 +101,10 @@ class Layer:
         """With linear scales, the even element in the low nibble, and a tensor scale that multiplies."""
         data, scales = tensors[self.parts["data"]], tensors[self.parts["scales"]]
         if name := self.parts.get("zero_point"):
-            zero_point = tensors[name].float()
+            zero_point = tensors[name]
+            if zero_point.dtype == torch.float4_e2m1fn_x2 or zero_point.is_complex():
+                raise ValueError(f"load: {name} must be whole numbers or floats, got {zero_point.dtype}")
+            zero_point = zero_point.float()
             if zero_point.any():
                 _refuse_value("load", name, "zero", zero_point, zero_point != 0)
         name = self.parts.get("tensor_scale")

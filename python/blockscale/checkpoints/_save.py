@@ -100,7 +100,7 @@ def _write_shards(groups: Iterable[Mapping[str, Tensor]], folder: Path, shard_by
 
 def _without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
     return {
-        key: _without_quantization(value) if key == "text_config" and value else value
+        key: _without_quantization(value) if key == "text_config" and isinstance(value, Mapping) else value
         for key, value in config.items()
         if key not in ("quantization_config", "compression_config")
     }

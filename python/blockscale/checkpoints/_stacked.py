@@ -52,9 +52,14 @@ def _transposed_layer(name: str, tensors: Mapping[str, Tensor], convention: Conv
         raise ValueError(f"load: {name} must be ModelOpt's experts of a gpt_oss or llama4 model, got {model}")
     parts = _parts(name, tensors, scales="weight_scale", tensor_scale="weight_scale_2")
     experts, rows, columns = len(data), data.shape[2], 2 * data.shape[1]
-    require_shape(parts["scales"], tensors[parts["scales"]], (experts, columns // 16, rows), describe(data))
+    scales, interleaved = tensors[parts["scales"]], model == "gpt_oss" and name.endswith(_INTERLEAVED)
+    if columns % 16 or (interleaved and rows % 2):
+        needed = f"[E, K/2, {'2I' if interleaved else 'N'}] with whole blocks of 16"
+        raise ValueError(f"load: {name} must have shape {needed}, got {describe(data)}")
+    if scales.dtype not in (torch.float8_e4m3fn, torch.uint8):
+        raise ValueError(f"load: {parts['scales']} must be E4M3 bytes, got {describe(scales)}")
+    require_shape(parts["scales"], scales, (experts, columns // 16, rows), describe(data))
     scheme = convention.scheme(name) or Scheme()
-    interleaved = model == "gpt_oss" and name.endswith(_INTERLEAVED)
     return Layer(
         name,
         "nvfp4",
