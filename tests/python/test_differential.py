@@ -3,6 +3,7 @@
 `python tests/python/differential --help` shows how to run any number of cases, or one alone.
 """
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -103,6 +104,6 @@ def test_a_fault_is_found(name, monkeypatch):
 
 def test_the_script_sums_up_its_cases():
     command = [sys.executable, Path(__file__).parent / "differential", "--cases", "5", "--jobs", "2"]
-    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert output.startswith("5 cases in")
-    assert "0 failed" in output
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert re.match(r"5 cases in \d+ s: 0 failed", result.stdout)

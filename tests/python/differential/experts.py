@@ -66,6 +66,7 @@ def _quantized_h(call, gate):
 def moe(case):
     draw, buffers = case.draw, case.buffers
     activations, format = draw_formats(draw, GROUP_FORMATS)
+    activations = activations if draw.chance(0.7) else None
     formats = {"gate_up": format, "down": draw.pick(format, format, draw.pick(*BLOCKS))}
     tokens, top_k, dtype = draw.size(draw.pick(4, 30, 100), 300), draw.pick(1, 2, 2, 3, 4, 8), draw_dtype(draw)
     hidden = draw.size(400, 2100, k_step(activations, format))

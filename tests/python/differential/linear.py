@@ -14,6 +14,8 @@ from .data import ANY, TAME, Data, k_step
 from .draw import MOST_ELEMENTS
 from .endings import Epilogue, after_gate, draw_gate
 
+FAMILY_WEIGHTS = {"stream": 3, "wgmma": 3, "wgmma8": 6}  # They have the most kernels.
+
 
 def draw_formats(draw, x_formats=tuple(BLOCKS)):
     """Of x, if it has one, and of w. The pairs that have kernels of their own come more often."""
@@ -37,11 +39,11 @@ def activated(x, format, scale):
 
 
 def draw_algorithm(draw, names):
-    """First the family, then its kind of variant, so that rare ones are met."""
-    for kind_of in (lambda name: name.split("_")[0], lambda name: re.sub(r"\d", "", name)):
-        kind = draw.pick(*dict.fromkeys(map(kind_of, names)))
-        names = [name for name in names if kind_of(name) == kind]
-    return draw.pick(*names)
+    """First the family, then a variant such as "split" or "swapped", or none, so that rare ones are met."""
+    family = draw.weighted({family: FAMILY_WEIGHTS.get(family, 1) for family in (n.split("_")[0] for n in names)})
+    variants = {name: re.findall(r"_([a-z]+)", name) or [None] for name in names if name.split("_")[0] == family}
+    variant = draw.pick(*dict.fromkeys(word for words in variants.values() for word in words))
+    return draw.pick(*(name for name, words in variants.items() if variant in words))
 
 
 class Linear:
@@ -60,6 +62,8 @@ class Linear:
         has_epilogue = has_ending and (draw.chance(0.3) or not (self.gate or self.out_format))
         self.epilogue = Epilogue(draw) if has_epilogue else None
 
+        # Sums too long to split. The contract gives their bound for an fp32 output.
+        self.is_long = not self.out_format and draw.chance(0.015)
         self._draw_shapes(arrangement)
         self.data = Data(draw, draw.weighted(TAME if has_ending else ANY), self.w_shape[-1])
         self.data.spread_exponents((self.x_kind, self.activations), self.format)
@@ -70,6 +74,10 @@ class Linear:
         draw, halves = self.draw, 2 if self.gate else 1
         m, k = draw.rows(), draw.size(700, 9000, k_step(self.x_format, self.format))
         n = halves * draw.size(320 // halves, 1500 // halves, k_step(self.out_format))
+        if self.is_long:
+            m, n, k = m % 40, n % 70, 65536 - 32 * draw.between(0, 1200)
+        elif {self.x_format, self.format} <= set(FP8_FORMATS) and draw.chance(0.25):
+            m = 128 + m % 473  # From here on, operands may be swapped and weights folded.
         count = self.case.experts(MOST_ELEMENTS // (3 * max((m + 50) * max(k, n), n * k, 1)))
         self.groups, self.w_shape = None, (n, k) if arrangement == "dense" else (count, n, k)
         if arrangement == "dense":
@@ -175,7 +183,7 @@ class Linear:
         self.keywords |= self.gate | {"approximate": self.format != "nvfp4" and draw.chance(0.1)}
 
         default = self.x_kind if self.x_kind in FLOAT_TYPES else torch.bfloat16
-        dtype = draw.pick(default, torch.float32, draw_dtype(draw))
+        dtype = torch.float32 if self.is_long else draw.pick(default, torch.float32, draw_dtype(draw))
         if self.out_format:
             out_scale = self._out_scale()
         else:
