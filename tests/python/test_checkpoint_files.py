@@ -15,7 +15,7 @@ from checkpoint_files import MODELOPT, loads_as, modelopt_nvfp4, same, weight, w
 from huggingface_hub.utils import filter_repo_objects
 from mutations import pack
 
-from blockscale.checkpoints import load
+from blockscale.checkpoints import Checkpoint, load, save
 
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
 INDEX = "model.safetensors.index.json"
@@ -70,6 +70,15 @@ def test_json_may_be_as_windows_saves_it(encoding, sharded, tmp_path):
     config.write_text("{")
     with pytest.raises(ValueError, match=r"config\.json must be JSON"):
         load(tmp_path)
+
+
+@pytest.mark.parametrize("spelling", [r'"\1"', r"\1.0"])
+def test_sizes_in_a_config_may_be_text_or_have_a_point(spelling, tmp_path):
+    q, config = weight("fp8_128x128", (130, 256)), tmp_path / "config.json"
+    save({"fc.weight": q}, tmp_path, activations="mxfp8")
+    config.write_text(re.sub(r"(?<= )(\d+)", spelling, config.read_text()))
+    assert loads_as(tmp_path, q)
+    assert Checkpoint(tmp_path).layers["fc.weight"].activations == "mxfp8"
 
 
 @pytest.mark.parametrize(

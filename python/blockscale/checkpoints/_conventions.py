@@ -1,5 +1,6 @@
 """What a checkpoint's configuration says that its tensors do not."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -71,12 +72,19 @@ class Convention:
             raise ValueError(f"load: the quantization config is malformed: {error!r}") from error
 
 
+def _whole(number: object) -> int:
+    """Editors and scripts also write 128 as "128" or 128.0."""
+    if not (match := re.fullmatch(r"\s*(\d{1,9})(\.0*)?\s*", str(number))):
+        raise ValueError(f"load: each size in the quantization config must be a whole number, got {number!r:.80}")
+    return int(match[1])
+
+
 def _modelopt_scheme(entry: Config, owner: str) -> Scheme:
     algorithm = str(entry.get("quant_algo")).upper()
     if algorithm not in _MODELOPT_ALGORITHMS:
         known = ", ".join(_MODELOPT_ALGORITHMS)
         raise ValueError(f"load: the quant_algo of {owner} must be one of {known}, got {algorithm}")
-    size = entry.get("group_size") or 128
+    size = _whole(entry.get("group_size") or 128) if algorithm in ("FP8_PB_WO", "W4A8_NVFP4_FP8") else 0
     blocks = {"FP8_PB_WO": (size, size), "W4A8_NVFP4_FP8": (1, size)}
     return _MODELOPT_ALGORITHMS[algorithm]._replace(block=blocks.get(algorithm))
 
@@ -98,16 +106,17 @@ def _modelopt(config: Config) -> Convention:
 
 def _group_scheme(group: Config) -> Scheme:
     weights, x = group.get("weights") or {}, group.get("input_activations") or {}
-    block = weights.get("block_structure") or (weights.get("group_size") and (1, weights["group_size"]))
-    if isinstance(block, str):
-        block = [int(size) if size.strip().isdecimal() and len(size) < 10 else size for size in block.split("x")]
+    block = weights.get("block_structure") or (
+        weights.get("group_size") not in (None, 0, -1) and (1, weights["group_size"])
+    )
+    block = tuple(map(_whole, block.split("x") if isinstance(block, str) else block)) if block else None
     formats = {(4, 16): "nvfp4", (4, 32): "mxfp4", (8, 32): "mxfp8"}
     activations = None
     if x.get("type") == "float":
-        activations = formats.get(
-            (x["num_bits"], x.get("group_size") or 0), "fp8_1x128" if x["num_bits"] == 8 else None
-        )
-    return Scheme(activations, activations == "nvfp4" and x.get("dynamic") is not True, tuple(block) if block else None)
+        bits, size = _whole(x["num_bits"]), x.get("group_size")
+        size = 0 if size in (None, -1) else _whole(size)
+        activations = formats.get((bits, size), "fp8_1x128" if bits == 8 else None)
+    return Scheme(activations, activations == "nvfp4" and x.get("dynamic") is not True, block)
 
 
 def _compressed_tensors(config: Config) -> Convention:
@@ -130,7 +139,7 @@ def _compressed_tensors(config: Config) -> Convention:
 
 def _deepseek(config: Config) -> Convention:
     block = config.get("weight_block_size", (128, 128))
-    block = (1, 32) if config["quant_method"] == "mxfp8" else block and tuple(block)
+    block = (1, 32) if config["quant_method"] == "mxfp8" else block and tuple(map(_whole, block))
     scheme = Scheme("mxfp8" if block == (1, 32) else "fp8_1x128", block=block)
     if config.get("moe_quant_algo"):  # ModelOpt has quantized the routed experts again.
         experts = _modelopt_scheme({"quant_algo": config["moe_quant_algo"]}, "the experts")

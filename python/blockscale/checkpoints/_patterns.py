@@ -12,7 +12,7 @@ _LEAST_REPEATS = re.compile(r"\{0*([1-9]\d*)")
 
 def matcher(pattern: str) -> Callable[[str], bool]:
     """Whether a name starts with a match. The standard library's `re` has no limit on its time."""
-    import regex
+    import regex  # type: ignore[import-untyped]
 
     subject = f"load: the target re:{pattern:.80}"
     # Compiling writes each repeat out, and no name is long enough to match more.
