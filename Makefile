@@ -6,7 +6,7 @@ VENV := $(CURDIR)/.venv
 export PATH := $(VENV)/bin:$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 
-.PHONY: demo test lint format install package-test clean
+.PHONY: demo test lint format install package-test sanitize clean
 
 demo: install
 	$(VENV)/bin/python examples/demo.py
@@ -32,6 +32,9 @@ format: $(VENV)/ready
 
 package-test: install
 	tests/package.sh
+
+sanitize: $(VENV)/ready
+	tests/sanitize_host.sh
 
 install: $(VENV)/ready
 	$(VENV)/bin/uv pip install --quiet --python $(VENV) --no-build-isolation --reinstall-package blockscale --editable . \
