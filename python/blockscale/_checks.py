@@ -36,7 +36,7 @@ def with_one_batch_stride(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def with_one_batch_scale(scale: Scale, shape: torch.Size) -> Scale | torch.Tensor:
-    """The same for the tensor scale of a tensor of `shape`. The library refuses one that does not broadcast."""
+    """The same for what broadcasts against `shape`, such as a tensor scale. The library refuses what does not."""
     if isinstance(scale, torch.Tensor) and len(shape) > 3 and 2 < scale.dim() <= len(shape):
         leading = (1,) * (len(shape) - scale.dim()) + tuple(scale.shape[:-2])
         if all(size in (1, wanted) for size, wanted in zip(leading, shape, strict=False)):

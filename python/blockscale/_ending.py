@@ -7,7 +7,7 @@ import torch
 import tvm_ffi
 from torch import Tensor
 
-from ._checks import for_each_expert, refuse_type, with_one_batch_scale, with_one_batch_stride
+from ._checks import for_each_expert, refuse_type, with_one_batch_scale
 from ._epilogue import Epilogue, Trace, code_for, trace
 from ._operands import handed, multiplier, new_output
 from ._quantized import QuantizedTensor, empty
@@ -56,7 +56,7 @@ class Ending(NamedTuple):
         aux = [handed(call, "aux", tensor) for tensor in self.aux]
         shape = result.shape
         if len(shape) > 3:
-            aux = [_with_one_batch_stride(tensor, shape) for tensor in aux]
+            aux = [with_one_batch_scale(tensor, shape) for tensor in aux]
         scales: tuple[Any, ...] = (None,)
         if isinstance(result, QuantizedTensor):
             _, _, block_scales, format, scale, *_ = result._parts
@@ -68,11 +68,3 @@ class Ending(NamedTuple):
         """For an operator."""
         traced = None if self.epilogue is None else trace(self.epilogue, len(self.aux))
         return dict(zip(self._fields, (traced, tuple(self.aux), *self[2:]), strict=True))
-
-
-def _with_one_batch_stride(aux: Tensor, shape: torch.Size) -> Tensor:
-    """The library refuses one that does not broadcast."""
-    sizes = zip(reversed(aux.shape), reversed(shape), strict=False)
-    if not 2 < aux.dim() <= len(shape) or any(size not in (1, wanted) for size, wanted in sizes):
-        return aux
-    return with_one_batch_stride(aux.expand(*shape[:-2], -1, -1))

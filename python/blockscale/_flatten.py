@@ -9,6 +9,7 @@ import ast
 from collections.abc import Callable, Sequence
 from functools import cache
 from numbers import Integral, Real
+from operator import itemgetter
 from typing import Any, ClassVar
 
 import torch
@@ -16,7 +17,7 @@ from torch import Tensor
 
 from ._checks import refuse_type
 
-Builder = Callable[[Sequence[Tensor], Sequence[float]], Any]
+Picker = Callable[[list[Any]], Sequence[Any]]
 
 
 class Composite:
@@ -71,28 +72,53 @@ def flatten(call: str, keywords: dict[str, Any]) -> tuple[list[Tensor], list[flo
     return tensors, numbers, repr(tuple(entries))
 
 
-def _builder(description: Any) -> Builder:
-    if not isinstance(description, tuple):
-        return lambda tensors, numbers: description
-    kind, *rest = description
-    if kind == "tensor":
-        return lambda tensors, numbers: tensors[rest[0]]
-    if kind == "number":
-        return lambda tensors, numbers: numbers[rest[0]]
-    if kind == "dtype":
-        return _builder(getattr(torch, rest[0].removeprefix("torch.")))
-    items = [_builder(item) for item in rest]
-    assemble = (lambda *values: values) if kind == "tuple" else Composite._kinds[kind]._assemble
-    return lambda tensors, numbers: assemble(*[item(tensors, numbers) for item in items])
+def _as_tuple(*items: Any) -> tuple[Any, ...]:
+    return items
 
 
-@cache
-def _builders(text: str) -> list[tuple[str, Builder]]:
-    return [(name, _builder(description)) for name, description, _ in ast.literal_eval(text)]
+def _picker(places: list[int]) -> Picker:
+    """Unlike `itemgetter` alone, it gives a sequence for fewer than two places too."""
+    if len(places) > 1:
+        return itemgetter(*places)
+    return lambda values: [values[place] for place in places]
+
+
+class _Recipe:
+    """How to put a call together in one list: the tensors, the numbers, then constants and what is assembled.
+
+    A compiled graph follows it on every call, so all but the assembling is decided here, once for each text.
+    """
+
+    def __init__(self, text: str, tensor_count: int, number_count: int) -> None:
+        self.starts = {"tensor": 0, "number": tensor_count}
+        self.input_count = tensor_count + number_count
+        self.rest: list[Any] = []
+        self.steps: list[tuple[int, Callable[..., Any], Picker]] = []
+        self.places = [(name, self._place(description)) for name, description, _ in ast.literal_eval(text)]
+
+    def _place(self, description: Any) -> int:
+        if not isinstance(description, tuple):
+            self.rest.append(description)
+            return self.input_count + len(self.rest) - 1
+        kind, *items = description
+        if kind in self.starts:
+            return self.starts[kind] + int(items[0])
+        if kind == "dtype":
+            return self._place(getattr(torch, items[0].removeprefix("torch.")))
+        pick, place = _picker([self._place(item) for item in items]), self._place(None)
+        self.steps.append((place, _as_tuple if kind == "tuple" else Composite._kinds[kind]._assemble, pick))
+        return place
+
+
+_recipe = cache(_Recipe)
 
 
 def unflatten(tensors: Sequence[Tensor], numbers: Sequence[float], text: str) -> dict[str, Any]:
-    return {name: build(tensors, numbers) for name, build in _builders(text)}
+    recipe = _recipe(text, len(tensors), len(numbers))
+    values = [*tensors, *numbers, *recipe.rest]
+    for place, assemble, pick in recipe.steps:
+        values[place] = assemble(*pick(values))
+    return {name: values[place] for name, place in recipe.places}
 
 
 @cache

@@ -71,10 +71,14 @@ def writable(call: str, out: Tensor, out_dtype: torch.dtype | None) -> Tensor:
     return result
 
 
+def overwrite(target: Tensor, source: Tensor) -> None:
+    with torch.inference_mode(target.is_inference()), torch.no_grad():
+        target.copy_(source)
+
+
 def written(out: Tensor, result: Tensor) -> Tensor:
     if result is not out and result.data_ptr() != out.data_ptr():
-        with torch.inference_mode(out.is_inference()), torch.no_grad():
-            out.copy_(result)
+        overwrite(out, result)
     _mark_written((out,))
     return out
 
@@ -89,11 +93,11 @@ def new_output(
         require_float_dtype(call, "out_dtype", dtype)
     else:
         dtype = like.dtype if isinstance(like, Tensor) else torch.bfloat16
-    return torch.empty(shape, dtype=dtype, device=device)
+    return torch.empty(size=shape, dtype=dtype, device=device)  # torch parses the keyword faster
 
 
 def new_workspace(size: int, device: torch.device) -> Tensor:
-    return torch.empty(size, dtype=torch.uint8, device=device)
+    return torch.empty(size=(size,), dtype=torch.uint8, device=device)
 
 
 def explain(call: str, **tensors: object) -> None:

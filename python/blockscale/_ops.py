@@ -7,11 +7,12 @@ apart. Its kernel puts them together again and makes that call. It returns the t
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey, _is_torch_function_mode_enabled, _len_torch_dispatch_stack
+from torch._C import DispatchKey, DispatchKeySet, _is_torch_function_mode_enabled, _len_torch_dispatch_stack
 from torch.compiler import is_dynamo_compiling
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
@@ -92,16 +93,22 @@ class Operator:
         for name, tensor in zip(owners(text), tensors, strict=True):
             require_tensor(self.name, name, tensor)
 
-    def _autograd(self, tensors: list[Tensor], numbers: list[float], text: str) -> Any:
+    def _autograd(self, keys: DispatchKeySet, tensors: list[Tensor], numbers: list[float], text: str) -> Any:
         if wanted := _wanting_gradients(owners(text), tensors):
             self._require_derivative(wanted, unflatten(tensors, numbers, text))
             return [_Differentiated.apply(self, numbers, text, *tensors)]
+        if _kernel_is_next(keys):
+            return self._kernel(tensors, numbers, text)
         with torch._C._AutoDispatchBelowAutograd():
             return self.functional(tensors, numbers, text)
 
-    def _autograd_write(self, tensors: list[Tensor], numbers: list[float], text: str, out: Tensor) -> None:
+    def _autograd_write(
+        self, keys: DispatchKeySet, tensors: list[Tensor], numbers: list[float], text: str, out: Tensor
+    ) -> None:
         if wanted := _wanting_gradients((*owners(text), "out"), (*tensors, out)):
             raise GradientWanted.by(self.name, wanted[0], " with out")
+        if _kernel_is_next(keys):
+            return self._write(tensors, numbers, text, out)
         with torch._C._AutoDispatchBelowAutograd():
             self.writing(tensors, numbers, text, out)
 
@@ -119,13 +126,24 @@ def _define(name: str, ending: str, *kernels: Callable[..., Any]) -> Any:
     real, fake, autograd = kernels
     _library.define(f"{name}({_ARGUMENTS}{ending}", tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(name, real, "CompositeExplicitAutograd")
-    _library.impl(name, autograd, "Autograd")
+    _library.impl(name, autograd, "Autograd", with_keyset=True)
     torch.library.register_fake(f"blockscale::{name}", fake, lib=_library)
     return getattr(torch.ops.blockscale, name).default
 
 
+def _kernel_is_next(keys: DispatchKeySet) -> bool:
+    """Whether nothing lies between autograd and the real kernel, so that a second trip through torch can be saved."""
+    return _leads_to_kernel(keys.raw_repr())
+
+
+@cache
+def _leads_to_kernel(bits: int) -> bool:
+    below = DispatchKeySet.from_raw_repr(bits) & torch._C._after_autograd_keyset
+    return below.highestPriorityTypeId() in (DispatchKey.CPU, DispatchKey.CUDA)
+
+
 def _wanting_gradients(names: Sequence[str], tensors: Sequence[Tensor]) -> list[str]:
-    if not torch.is_grad_enabled():
+    if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)):
         return []
     return [name for name, tensor in zip(names, tensors, strict=True) if tensor.requires_grad]
 
@@ -134,8 +152,8 @@ def _new_tensors(result: Tensor | Composite, inputs: list[Tensor]) -> list[Tenso
     """An operator may not return its inputs, so the caller puts those back in the result."""
     if isinstance(result, Tensor):
         return [result]
-    tensors = [piece for piece in result._pieces() if isinstance(piece, Tensor)]
-    return [new for new in tensors if all(new.untyped_storage() is not old.untyped_storage() for old in inputs)]
+    old = [tensor.untyped_storage() for tensor in inputs]
+    return [piece for piece in result._pieces() if isinstance(piece, Tensor) and piece.untyped_storage() not in old]
 
 
 class _Differentiated(torch.autograd.Function):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from numbers import Real
 from typing import Any
 
@@ -152,9 +153,9 @@ class QuantizedTensor(Composite):
     @property
     def _operand(self) -> tuple[Any, ...]:
         """The arguments that stand for this tensor in a call to the library."""
-        kind, data, scales, format, scale, *rest = self._parts
-        if data.dim() <= 3:
+        if self._parts[1].ndim <= 3:
             return self._parts
+        kind, data, scales, format, scale, *rest = self._parts
         scale = with_one_batch_scale(scale, data.shape)
         return (kind, with_one_batch_stride(data), with_one_batch_stride(scales), format, scale, *rest)
 
@@ -211,7 +212,7 @@ class QuantizedTensor(Composite):
         return out
 
     def _new_floats(self, dtype: torch.dtype) -> torch.Tensor:
-        return (torch.empty if self.offsets is None else torch.zeros)(self._shape, dtype=dtype, device=self.device)
+        return (torch.empty if self.offsets is None else torch.zeros)(size=self._shape, dtype=dtype, device=self.device)
 
     def with_scale_layout(self, scale_layout: str, *, offsets: torch.Tensor | None = None) -> QuantizedTensor:
         """This tensor with its scales in `scale_layout`. It shares `data`, and `scales` too if they are already so.
@@ -262,15 +263,22 @@ def _restore(
 torch.serialization.add_safe_globals([_restore])
 
 
+@lru_cache(maxsize=4096)
+def _checked_storage(shape: tuple[int, ...], format: int, layout: int, groups: int) -> tuple[tuple[int, ...], ...]:
+    """Reading the library's answer takes as long as a small kernel."""
+    return tuple(tuple(sizes) for sizes in native.storage_for(shape, format, layout, groups))
+
+
 def _storage_for(shape: tuple[int, ...], format: str, scale_layout: str, offsets: torch.Tensor | None) -> Any:
-    ids, groups = (format_id(format), layout_id(scale_layout)), count_groups(offsets)
+    """The shapes of the codes and the scales."""
+    ids, groups = (format_id(format), layout_id(scale_layout)), 0 if offsets is None else count_groups(offsets)
     if is_traced():
         return symbolic_storage(shape, format, scale_layout, groups)
-    return native.storage_for(shape, *ids, groups)
+    return _checked_storage(tuple(shape), *ids, groups)
 
 
 def _new_scales(q: QuantizedTensor, scale_layout: str, offsets: torch.Tensor | None = None) -> torch.Tensor:
-    return q._parts[2].new_empty(tuple(_storage_for(q.shape, q.format, scale_layout, offsets)[1]))
+    return q._parts[2].new_empty(_storage_for(q.shape, q.format, scale_layout, offsets)[1])
 
 
 def _convert_scales(q: QuantizedTensor, scale_layout: str, offsets: torch.Tensor | None = None) -> torch.Tensor:
@@ -287,8 +295,8 @@ def empty(
 ) -> QuantizedTensor:
     """The call that fills it checks it."""
     sizes = _storage_for(shape, format, scale_layout, offsets)
-    data = torch.empty(tuple(sizes[0]), dtype=torch.uint8, device=device)
-    scales = torch.empty(tuple(sizes[1]), dtype=_stored_dtype(DTYPES[format].scales), device=device)
+    data = torch.empty(size=sizes[0], dtype=torch.uint8, device=device)
+    scales = torch.empty(size=sizes[1], dtype=_stored_dtype(DTYPES[format].scales), device=device)
     tensor_scale = as_scale("quantize", tensor_scale, device, offsets)
     return QuantizedTensor._assemble(data, scales, format, tensor_scale, scale_layout, offsets)
 

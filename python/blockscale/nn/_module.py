@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from .._checks import refuse_type
+from .._operands import overwrite
 from .._quantized import QuantizedTensor
-from ._weight import FrozenWeight, overwrite
+from ._weight import FrozenWeight
 
 
 def autocast(x: Tensor) -> Tensor:

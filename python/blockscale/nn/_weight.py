@@ -8,6 +8,7 @@ from torch import Tensor
 from .._checks import refuse_type
 from .._formats import format_id, layout_id
 from .._native import native
+from .._operands import overwrite
 from .._ops import is_traced
 from .._prepared import PreparedWeight
 from .._quantize import quantize
@@ -120,8 +121,3 @@ class FrozenWeight:
 
     def _dequantize(self) -> Tensor:
         return self.get().unpack().dequantize(self.dtype)
-
-
-def overwrite(target: Tensor, source: Tensor) -> None:
-    with torch.inference_mode(target.is_inference()), torch.no_grad():
-        target.copy_(source)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..._formats import ceil_div
 from ..timing import ROTATED_BYTES
 
 
@@ -64,7 +65,7 @@ class Routing:
         self.counts = self.row_experts.bincount(minlength=experts).int()
         self.offsets = pad(self.counts.cumsum(0), (1, 0)).int()
         self.active = int(self.counts.count_nonzero())
-        self.expected_rows = -(-ids.numel() // experts)
+        self.expected_rows = ceil_div(ids.numel(), experts)
 
     def _padded(self, lengths: Tensor) -> Padded:
         shifts = lengths.cumsum(0) - lengths - self.offsets[:-1]
