@@ -130,6 +130,11 @@ def prepare(q: QuantizedTensor, *, activations: str | None = None) -> PreparedWe
     return PreparedWeight(q, activations)
 
 
+def hint_for(activations: str | None, batch_invariant: bool) -> str | None:
+    """What to prepare a weight with. A batch-invariant call multiplies an MX x on the 16-bit tensor cores."""
+    return None if batch_invariant and activations in ("mxfp8", "mxfp4") else activations
+
+
 def _restore(q: QuantizedTensor, activations: str | None) -> PreparedWeight:
     """Pickles name this function or `prepare`, so their places and arguments are a stored format."""
     return PreparedWeight(q, activations)

@@ -49,6 +49,31 @@ def test_linear_is_the_call(format, device):
     assert not layer(x).requires_grad
 
 
+@pytest.mark.parametrize(("activations", "hint"), [("mxfp8", None), ("fp8_1x128", "fp8_1x128")])
+def test_batch_invariant_layers_are_the_calls(activations, hint, device):
+    options = {"activations": activations, "batch_invariant": True}
+    model = torch.nn.Sequential(torch.nn.Linear(256, 64, device=device))
+    layer = bs.quantize_model(model, "mxfp4", **options)[0]
+    layer.load_state_dict(layer.state_dict())
+    experts = copy.deepcopy(bs.nn.Experts(3, 256, 128, device=device, format="mxfp4", **options))
+    assert [w.activations for w in (layer.prepared, experts.gate_up, experts.down)] == [hint] * 3
+
+    x = torch.randn(40, 256, device=device)
+    weights, ids = x[:, :3].topk(2)
+    assert torch.equal(layer(x[:1]), bs.linear(x, layer.prepared, layer.bias, **options)[:1])
+    expected = bs.moe(x, experts.gate_up, experts.down, ids, weights, **options)
+    assert torch.equal(experts(x[:1], ids[:1], weights[:1]), expected[:1])
+
+
+def test_a_pickle_may_lack_batch_invariant():
+    layer, x = make_linear("cpu", activations="mxfp8")[0], torch.randn(2, 64)
+    expected = layer(x)
+    del vars(layer)["batch_invariant"], vars(layer._weights["weight"])["batch_invariant"]
+    loaded = pickle.loads(pickle.dumps(layer))
+    loaded.load_state_dict(layer.state_dict())
+    assert torch.equal(loaded(x), expected)
+
+
 def test_experts_are_the_call(device):
     gate_up, down = random_weight((3, 64, 64), "mxfp4", device), random_weight((3, 64, 32), "nvfp4", device)
     options = {"gate": "gpt_oss", "gate_limit": 3.0, "activations": "nvfp4", "gate_up_activation_scale": 0.01}

@@ -22,8 +22,8 @@ from ._weight import Device, FrozenWeight
 class Experts(QuantizedModule):
     """`blockscale.moe` with frozen, quantized weights. This constructor gives it random ones, or none on "meta".
 
-    Every constructor also takes `gate`, `gate_limit`, `gate_up_activation_scale`, `down_activation_scale` and
-    `approximate`, as `moe` does.
+    Every constructor also takes `gate`, `gate_limit`, `gate_up_activation_scale`, `down_activation_scale`,
+    `approximate` and `batch_invariant`, as `moe` does.
     """
 
     _PROJECTIONS: ClassVar = {name: (f"{name}_bias", f"{name}_activation_scale") for name in ("gate_up", "down")}
@@ -43,10 +43,13 @@ class Experts(QuantizedModule):
         *,
         format: str,
         activations: str | None = None,
+        batch_invariant: bool = False,
         **options: Any,
     ) -> None:
         shapes = (num_experts, 2 * intermediate_size, hidden_size), (num_experts, hidden_size, intermediate_size)
-        gate_up, down = (FrozenWeight.random(shape, format, activations, dtype, device) for shape in shapes)
+        gate_up, down = (
+            FrozenWeight.random(shape, format, activations, dtype, device, batch_invariant) for shape in shapes
+        )
         gate_up_bias, down_bias = (
             torch.nn.Parameter(torch.zeros(shape[:2], dtype=dtype, device=device)) if bias else None for shape in shapes
         )
@@ -89,11 +92,14 @@ class Experts(QuantizedModule):
         down_bias: Tensor | None = None,
         *,
         activations: str | None = None,
+        batch_invariant: bool = False,
         **options: Any,
     ) -> Experts:
         """The layer keeps prepared copies of `gate_up`, which has the gate rows first, and of `down`."""
         first, second = (
-            FrozenWeight.from_quantized("Experts", name, q, 3, activations, float_dtype(None, down_bias))
+            FrozenWeight.from_quantized(
+                "Experts", name, q, 3, activations, float_dtype(None, down_bias), batch_invariant
+            )
             for name, q in (("gate_up", gate_up), ("down", down))
         )
         return cls.__new__(cls)._hold(first, second, gate_up_bias, down_bias, **options)
@@ -106,6 +112,7 @@ class Experts(QuantizedModule):
         *,
         rounding: str | None = None,
         activations: str | None = None,
+        batch_invariant: bool = False,
         **options: Any,
     ) -> Experts:
         """Quantizes one of transformers' modules of stacked experts. The gate is the module's own."""
@@ -113,7 +120,10 @@ class Experts(QuantizedModule):
         if floats is None:
             refuse_type("Experts.from_float", "module", "stacked experts with one of the gates of moe", module)
         gate_up, down, gate_up_bias, down_bias = floats.tensors(module)
-        first, second = (FrozenWeight.from_float(values, format, activations, rounding) for values in (gate_up, down))
+        first, second = (
+            FrozenWeight.from_float(values, format, activations, rounding, batch_invariant)
+            for values in (gate_up, down)
+        )
         options.update(gate=floats.gate, gate_limit=floats.gate_limit)
         return cls.__new__(cls)._hold(first, second, gate_up_bias, down_bias, **options).train(module.training)
 
@@ -151,6 +161,7 @@ class Experts(QuantizedModule):
             down_activation_scale=self.down_activation_scale,
             approximate=self.approximate,
             out_dtype=out_dtype,
+            **({"batch_invariant": True} if self.batch_invariant else {}),
         )
 
     def extra_repr(self) -> str:

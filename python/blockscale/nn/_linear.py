@@ -29,7 +29,7 @@ def float_weight(module: Any) -> Tensor:
 class Linear(QuantizedModule, torch.nn.Linear):
     """`torch.nn.Linear` with a frozen, quantized weight. This constructor gives it a random one, or none on "meta".
 
-    `activations`, `activation_scale` and `approximate` are those of `blockscale.linear`.
+    `activations`, `activation_scale`, `approximate` and `batch_invariant` are those of `blockscale.linear`.
     """
 
     _PROJECTIONS: ClassVar = {"weight": ("bias", "activation_scale")}
@@ -47,8 +47,9 @@ class Linear(QuantizedModule, torch.nn.Linear):
         activations: str | None = None,
         activation_scale: float | Tensor | None = None,
         approximate: bool = False,
+        batch_invariant: bool = False,
     ) -> None:
-        weight = FrozenWeight.random((out_features, in_features), format, activations, dtype, device)
+        weight = FrozenWeight.random((out_features, in_features), format, activations, dtype, device, batch_invariant)
         zeros = torch.nn.Parameter(torch.zeros(out_features, dtype=dtype, device=device)) if bias else None
         self._hold(weight, zeros, activation_scale, approximate)
 
@@ -69,6 +70,7 @@ class Linear(QuantizedModule, torch.nn.Linear):
         activations: str | None = None,
         activation_scale: float | Tensor | None = None,
         approximate: bool = False,
+        batch_invariant: bool = False,
         dtype: torch.dtype | None = None,
     ) -> Linear:
         """The layer keeps a prepared copy of `weight`, on the same device.
@@ -76,7 +78,9 @@ class Linear(QuantizedModule, torch.nn.Linear):
         Args:
             dtype: what `layer.weight.dtype` says; by default that of the bias, or torch's default.
         """
-        held = FrozenWeight.from_quantized("Linear", "weight", weight, 2, activations, float_dtype(dtype, bias))
+        held = FrozenWeight.from_quantized(
+            "Linear", "weight", weight, 2, activations, float_dtype(dtype, bias), batch_invariant
+        )
         return cls.__new__(cls)._hold(held, bias, activation_scale, approximate)
 
     @classmethod
@@ -89,11 +93,12 @@ class Linear(QuantizedModule, torch.nn.Linear):
         activations: str | None = None,
         activation_scale: float | Tensor | None = None,
         approximate: bool = False,
+        batch_invariant: bool = False,
     ) -> Linear:
         """Quantizes the weight of a `torch.nn.Linear` or of transformers' `Conv1D`, and shares its bias."""
         if isinstance(module, Linear) or not (isinstance(module, torch.nn.Linear) or is_conv1d(module)):
             refuse_type("Linear.from_float", "module", "a torch.nn.Linear or a Conv1D with a float weight", module)
-        held = FrozenWeight.from_float(float_weight(module), format, activations, rounding)
+        held = FrozenWeight.from_float(float_weight(module), format, activations, rounding, batch_invariant)
         bias: Any = module.bias
         return cls.__new__(cls)._hold(held, bias, activation_scale, approximate).train(module.training)
 
@@ -124,6 +129,7 @@ class Linear(QuantizedModule, torch.nn.Linear):
             activation_scale=scale,
             approximate=self.approximate,
             out_dtype=out_dtype,
+            **({"batch_invariant": True} if self.batch_invariant else {}),
         )
 
     def extra_repr(self) -> str:

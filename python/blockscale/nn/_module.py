@@ -32,13 +32,15 @@ class QuantizedModule(torch.nn.Module):
 
     activations: str | None
     approximate: bool
+    batch_invariant = False  # for pickles that lack it
     _weights: dict[str, FrozenWeight]
     _state_prefix = ""
 
     def _start(self, weights: dict[str, FrozenWeight], approximate: bool) -> None:
         torch.nn.Module.__init__(self)
         self._weights, self.approximate = weights, approximate
-        self.activations = next(iter(weights.values())).activations
+        first = next(iter(weights.values()))
+        self.activations, self.batch_invariant = first.activations, first.batch_invariant
 
     def _complete(self, name: str, bias: Tensor | None, scale: float | Tensor | None) -> None:
         """A bias that is a parameter is kept as it is. Any other is frozen."""

@@ -83,7 +83,7 @@ def _plan(call: str, model: Module, formats: list[str], skip: Skip) -> list[list
     return list(groups.values())
 
 
-def _replace(model: Module, names: list[str], format: str, options: dict[str, Any]) -> Module:
+def _replace(model: Module, names: list[str], format: str, **options: Any) -> Module:
     """Replaces layers that share a weight by ones that do."""
     layers: dict[Module, QuantizedModule] = {}
     for name in names:
@@ -112,6 +112,7 @@ def quantize_model(
     activations: str | None = None,
     rounding: str | None = None,
     approximate: bool = False,
+    batch_invariant: bool = False,
     skip: Skip = ("lm_head",),
 ) -> Module:
     """Replaces linear layers and stacked experts by quantized ones, in place, and returns the model.
@@ -129,6 +130,12 @@ def quantize_model(
         format_id(name)
     for names in _plan("quantize_model", model, formats, skip):
         model = _replace(
-            model, names, format, {"rounding": rounding, "activations": activations, "approximate": approximate}
+            model,
+            names,
+            format,
+            rounding=rounding,
+            activations=activations,
+            approximate=approximate,
+            batch_invariant=batch_invariant,
         )
     return model

@@ -10,7 +10,7 @@ from .._formats import format_id, layout_id
 from .._native import native
 from .._operands import overwrite
 from .._ops import is_traced
-from .._prepared import PreparedWeight
+from .._prepared import PreparedWeight, hint_for
 from .._quantize import quantize
 from .._quantized import QuantizedTensor, empty
 from ._read_only import ReadOnlyTensor
@@ -32,32 +32,50 @@ class FrozenWeight:
         dtype: the float type that the model takes the weight to have.
     """
 
+    batch_invariant = False  # for pickles that lack it
+
     def __init__(
-        self, shape: tuple[int, ...], format: str, activations: str | None, dtype: torch.dtype, device: torch.device
+        self,
+        shape: tuple[int, ...],
+        format: str,
+        activations: str | None,
+        dtype: torch.dtype,
+        device: torch.device,
+        batch_invariant: bool = False,
     ) -> None:
         for name in (format, activations or format):
             storage_shapes(shape, name)
         self.shape, self.format, self.activations, self.dtype = torch.Size(shape), format, activations, dtype
+        self.batch_invariant = batch_invariant
         self.prepared: PreparedWeight | None = None
         self._device_when_empty = device
 
     @classmethod
     def from_quantized(
-        cls, call: str, name: str, q: QuantizedTensor, axes: int, activations: str | None, dtype: torch.dtype
+        cls,
+        call: str,
+        name: str,
+        q: QuantizedTensor,
+        axes: int,
+        activations: str | None,
+        dtype: torch.dtype,
+        batch_invariant: bool,
     ) -> FrozenWeight:
         q = q.unpack() if isinstance(q, PreparedWeight) else q
         if not isinstance(q, QuantizedTensor):
             refuse_type(call, name, "a QuantizedTensor", q)
         if len(q.shape) != axes:
             raise ValueError(f"{call}: {name} must have {axes} axes, got shape {list(q.shape)}")
-        weight = cls(q.shape, q.format, activations, dtype, q.device)
+        weight = cls(q.shape, q.format, activations, dtype, q.device, batch_invariant)
         weight.fill(q)
         return weight
 
     @classmethod
-    def from_float(cls, values: Tensor, format: str, activations: str | None, rounding: str | None) -> FrozenWeight:
+    def from_float(
+        cls, values: Tensor, format: str, activations: str | None, rounding: str | None, batch_invariant: bool = False
+    ) -> FrozenWeight:
         """Values on the meta device give an empty one. Each expert has its own NVFP4 tensor scale."""
-        weight = cls(values.shape, format, activations, values.dtype, values.device)
+        weight = cls(values.shape, format, activations, values.dtype, values.device, batch_invariant)
         if not values.is_meta:
             counts = None
             if values.dim() == 3 and format == "nvfp4":
@@ -67,12 +85,18 @@ class FrozenWeight:
 
     @classmethod
     def random(
-        cls, shape: tuple[int, ...], format: str, activations: str | None, dtype: torch.dtype | None, device: Device
+        cls,
+        shape: tuple[int, ...],
+        format: str,
+        activations: str | None,
+        dtype: torch.dtype | None,
+        device: Device,
+        batch_invariant: bool,
     ) -> FrozenWeight:
         """With the distribution of `torch.nn.Linear`."""
         bound = max(shape[-1], 1) ** -0.5
         values = torch.empty(shape, dtype=dtype, device=device).uniform_(-bound, bound)
-        return cls.from_float(values, format, activations, None)
+        return cls.from_float(values, format, activations, None, batch_invariant)
 
     @property
     def device(self) -> torch.device:
@@ -91,14 +115,14 @@ class FrozenWeight:
         # Always a tensor, so that a state has the same keys whatever it came from, and none can go missing unseen.
         if not isinstance(scale, Tensor):
             scale = torch.full((), 1.0 if scale is None else scale, dtype=torch.float32, device=q.device)
-        old = self.prepared
+        old, hint = self.prepared, hint_for(self.activations, self.batch_invariant)
         if in_place and old is not None and isinstance(kept := old._tensor_scale, Tensor) and kept.shape == scale.shape:
-            native.prepare(*q._operand, old._storage, self.activations)
+            native.prepare(*q._operand, old._storage, hint)
             torch.autograd.graph.increment_version(old._storage)
             overwrite(kept, scale)
         else:
             q = QuantizedTensor._assemble(*q._pieces()[:3], scale, q.scale_layout, q.offsets)
-            self.prepared = PreparedWeight(q, self.activations)
+            self.prepared = PreparedWeight(q, hint)
 
     def move(self, device: torch.device) -> None:
         if self.prepared is None or device.type == "meta":

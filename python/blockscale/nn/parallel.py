@@ -71,7 +71,7 @@ class _Style(ParallelStyle):
             data, scales, scale = (spread(part, Replicate()).to_local() for part in weight.state())
             q = cut(QuantizedTensor(data, scales, weight.format, tensor_scale=scale))
             layer._weights[name] = FrozenWeight.from_quantized(
-                call, name, q, len(q.shape), weight.activations, weight.dtype
+                call, name, q, len(q.shape), weight.activations, weight.dtype, weight.batch_invariant
             )
             if (bias := getattr(layer, bias_name)) is not None:
                 setattr(layer, bias_name, torch.nn.Parameter(spread(bias, self._bias_layout(bias)), bias.requires_grad))
