@@ -67,6 +67,29 @@ def test_a_wrong_result_has_no_time(monkeypatch, operation, module, name):
     assert [("us" in row, row["failure"][:5]) for row in sweep(operation)] == [(False, "WRONG")] * 2
 
 
+def test_no_output_outweighs_the_others_in_the_check():
+    series = next(one for one in plan.all_series([plan.TINY_NETWORK], []) if one.operation == "linear")
+    y = operations.Dense(series, operations.Setting(torch.device("cpu"), [1])).trial(1, 1).calls[0]().float()
+    assert y.abs().max() < 5 * y.std()
+
+
+@pytest.mark.parametrize(
+    ("operation", "module"), [("linear", contenders), ("grouped_linear", expert_contenders), ("moe", expert_contenders)]
+)
+def test_batch_invariant_calls_get_weights_with_no_hint_for_an_mx_x(monkeypatch, operation, module):
+    right, seen = getattr(module, operation), set()
+
+    def call(x, w, *rest, batch_invariant=False, **keywords):
+        seen.add((batch_invariant, w.activations, keywords.get("activations") or x.format))
+        return right(x, w, *rest, **keywords)
+
+    monkeypatch.setattr(module, operation, call)
+    every, cpu = plan.all_series([plan.TINY_NETWORK], []), torch.device("cpu")
+    series = next(one for one in every if one.operation == operation and one.pairing.activations == "mxfp8")
+    Sweep(operations.Setting(cpu, [2]), {"batch_invariant": True}, 0, float("inf"), Queue(cpu)).run(series)
+    assert seen == {(False, "mxfp8", "mxfp8"), (True, None, "mxfp8")}
+
+
 def test_a_case_that_fails_leaves_the_others(monkeypatch):
     right = contenders.linear
     monkeypatch.setattr(contenders, "linear", lambda x, *rest, **keywords: right(x[:4], *rest, **keywords))

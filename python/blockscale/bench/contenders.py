@@ -1,16 +1,16 @@
 """What is timed: the ways of calling `linear`, and the peers. Each says which pairings it takes, and in what form."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._algorithms import algorithms
+from .._algorithms import Algorithm, algorithms
 from .._linear import Activations, Weight, linear
-from .._prepared import prepare
+from .._prepared import hint_for, prepare
 from .._quantize import quantize
 from .._quantized import QuantizedTensor
 from . import peers
@@ -52,7 +52,7 @@ class Linear:
     def __call__(self, x: Activations, out: Tensor) -> Tensor:
         return linear(x, self.w, out=out, out_format=None, **self.keywords)
 
-    def algorithm(self, x: Activations, out: Tensor) -> str:
+    def algorithm(self, x: Activations, out: Tensor) -> Algorithm:
         return algorithms(x, self.w, out=out, **self.keywords)[0]
 
 
@@ -87,6 +87,11 @@ def humming_x(x: Tensor, pairing: Pairing) -> Input:
         return float_x(x, pairing)
     operand = peers.per_token(x)
     return Input(operand, operand.data.float() * operand.scales)
+
+
+def prepared_for(pairing: Pairing, keywords: dict[str, Any]) -> Pairing:
+    """The pairing to prepare our weights for, if the calls have `keywords`."""
+    return replace(pairing, activations=hint_for(pairing.activations, keywords.get("batch_invariant", False)))
 
 
 def _keywords(pairing: Pairing) -> dict[str, Any]:

@@ -36,15 +36,15 @@ def _copies(name: str, layer: Layer, m: int) -> int:
     return min(count, COPIES_FROM_1024_ROWS) if m >= 1024 else count
 
 
-def tolerance(pairing: Pairing, dtype: torch.dtype, algorithm: str | None) -> float:
-    """Of our `algorithm`, or of a peer.
+def tolerance(pairing: Pairing, dtype: torch.dtype, has_fp8_bounds: bool | None) -> float:
+    """Of one of our algorithms, or with None of a peer.
 
     Rounding the output leaves about 0.2 eps. Peers also round the weights, and keep FP8 sums for longer.
     """
     eps = torch.finfo(dtype).eps
-    if algorithm is None:
+    if has_fp8_bounds is None:
         return 2 * eps + (10 * FP8_SUM_ERROR if pairing.activations else 0)
-    return math.hypot(0.3 * eps, FP8_SUM_ERROR if algorithm.startswith(("wgmma8_", "cublaslt_", "cutlass_")) else 0)
+    return math.hypot(0.3 * eps, FP8_SUM_ERROR if has_fp8_bounds else 0)
 
 
 def run_shape(
@@ -87,5 +87,6 @@ def run_shape(
             error = relative_error(out[checked], staged.floats()[checked].double() @ exact.T)
             algorithm = copies[0].algorithm(staged.operand, out) if isinstance(copies[0], Linear) else None
             approximates = isinstance(copies[0], Linear) and copies[0].keywords.get("approximate")
-            is_right = error < (APPROXIMATE_ERROR if approximates else tolerance(pairing, dtype, algorithm))
+            allowed = tolerance(pairing, dtype, algorithm.has_fp8_bounds if algorithm else None)
+            is_right = error < (APPROXIMATE_ERROR if approximates else allowed)
             yield Result(pairing, m, n, k, name, microseconds, error, is_right, least, algorithm)

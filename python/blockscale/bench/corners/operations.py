@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..._algorithms import algorithms
+from ..._algorithms import Algorithm, algorithms
 from ..._formats import BLOCKS
 from ..._quantize import quantize
 from ..._quantized import QuantizedTensor
 from ..._wgrad import grouped_wgrad
-from ..contenders import CONTENDERS, OURS, UNPREPARED, Layer, Linear, paired
+from ..cases import Pairing
+from ..contenders import CONTENDERS, OURS, UNPREPARED, Layer, Linear, paired, prepared_for
 from ..experts import contenders as experts
 from ..experts.routing import Case, make_case
 from ..experts.run import Bench
@@ -93,8 +94,8 @@ def _is_close(y: Tensor, expected: Tensor, allowed: float) -> Tensor:
     return torch.dist(y.double(), expected).lt(allowed * expected.norm())
 
 
-def _named_first(names: Sequence[str], keywords: dict[str, Any]) -> Sequence[str]:
-    return [keywords["algorithm"]] if "algorithm" in keywords else names
+def _named_first(names: Sequence[Algorithm], keywords: dict[str, Any]) -> Sequence[Algorithm]:
+    return [names[names.index(keywords["algorithm"])]] if "algorithm" in keywords else names
 
 
 class Dense(Operation):
@@ -102,33 +103,38 @@ class Dense(Operation):
 
     def __init__(self, series: Series, setting: Setting) -> None:
         super().__init__(series, setting)
-        q = quantize(0.02 * setting.gaussians(1, series.n, series.k)[0], self.pairing.format)
+        # Not the values of x: a row times itself would outweigh all the other outputs in the check.
+        generator = torch.Generator(setting.device).manual_seed(1)
+        values = torch.empty(series.n, series.k, device=setting.device, dtype=DTYPE)
+        q = quantize(values.normal_(std=0.02, generator=generator), self.pairing.format)
         self.layer = Layer(q, self.pairing, DTYPE, setting.rows)
         self.columns = _sample(series.n, SAMPLED_COLUMNS, setting.device)
         self.exact = q.dequantize()[self.columns].double().T
         self.row_bytes = paired(setting.gaussians(1, 1, series.k)[0], self.pairing).nbytes + series.n * DTYPE.itemsize
         self.peers = {name: name for name in setting.peers if CONTENDERS[name].takes(self.pairing)}
-        self.copies: dict[str, list[Multiply]] = {}
+        self.copies: dict[tuple[str, Pairing], list[Multiply]] = {}
 
     def work(self, m: int) -> tuple[float, int]:
         return self.layer.q.nbytes + m * self.row_bytes, 2 * m * self.series.n * self.series.k
 
     def trial(self, m: int, count: int, contender: str = OURS, **keywords: Any) -> Trial:
         kind = CONTENDERS[UNPREPARED if contender == OURS and self.setting.unprepared else contender]
-        q, loaded = self.layer.q, self.copies.setdefault(contender, [])
+        layer = self.layer._replace(pairing=prepared_for(self.pairing, keywords))
+        q, loaded = layer.q, self.copies.setdefault((contender, layer.pairing), [])
         wanted = min(count, copies_of(q.shape.numel() * DTYPE.itemsize if contender == "torch" else q.nbytes))
-        loaded += [kind.load(self.layer) for _ in range(wanted - len(loaded))]
+        loaded += [kind.load(layer) for _ in range(wanted - len(loaded))]
         copies = [replace(c, keywords=c.keywords | keywords) if isinstance(c, Linear) else c for c in loaded[:wanted]]
 
         x = kind.stage(self.setting.gaussians(1, m, self.series.k)[0], self.pairing)
         out = torch.empty(m + -m % kind.row_multiple, self.series.n, device=q.device, dtype=DTYPE)
         copies[0](x.operand, out)
         out.fill_(torch.nan)
-        names: Sequence[str] = ()
+        names: Sequence[Algorithm] = ()
         if isinstance(first := copies[0], Linear):
             names = _named_first(algorithms(x.operand, first.w, out=out, **first.keywords), keywords)
-        approximates = names and self.pairing.approximate
-        allowed = APPROXIMATE_ERROR if approximates else tolerance(self.pairing, DTYPE, names[0] if names else None)
+        allowed = tolerance(self.pairing, DTYPE, names[0].has_fp8_bounds if names else None)
+        if names and self.pairing.approximate:
+            allowed = APPROXIMATE_ERROR
 
         def is_right() -> Tensor:
             rows = _sample(m, SAMPLED_ROWS, q.device)
@@ -208,7 +214,7 @@ class Wgrad(Operation):
 
         def is_right() -> Tensor:
             expected = values(a, SAMPLED_ROWS) @ values(b, SAMPLED_COLUMNS).T
-            return _is_close(sample[:, -SAMPLED_COLUMNS:], expected, tolerance(self.pairing, DTYPE, "wgmma8_"))
+            return _is_close(sample[:, -SAMPLED_COLUMNS:], expected, tolerance(self.pairing, DTYPE, has_fp8_bounds=True))
 
         return Trial([call] * count, is_right)
 

@@ -50,7 +50,7 @@ def _with_counts(w: Weight, x: QuantizedTensor, routing: Routing, **keywords: An
 
 
 def _moe(gate_up: PreparedWeight, down: PreparedWeight, x: Tensor, routing: Routing, **keywords: Any) -> Job:
-    keywords |= {"activations": gate_up.activations, "out": torch.empty_like(x)}
+    keywords["out"] = torch.empty_like(x)
     return Job(partial(moe, x, gate_up, down, routing.ids, routing.weights, **keywords))
 
 

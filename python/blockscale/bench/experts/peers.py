@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
+from ..._algorithms import Algorithm
 from ..peers import Fp8, column_major
 from .routing import Padded, Routing
 
@@ -28,7 +29,7 @@ class Job:
     compute: Callable[[], Tensor]
     rows: Tensor | None = None
     """Those of a padded output that hold the result."""
-    algorithms: Callable[[], Sequence[str]] | None = None
+    algorithms: Callable[[], Sequence[Algorithm]] | None = None
     out: Tensor = field(init=False)
 
     def __call__(self) -> None:

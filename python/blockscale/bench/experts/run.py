@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._algorithms import Algorithm
 from ..._quantize import quantize
 from ..._quantized import QuantizedTensor
 from .. import timing
 from ..cases import Pairing, Result, limit
-from ..contenders import OURS, paired
+from ..contenders import OURS, paired, prepared_for
 from ..run import relative_error, tolerance
 from . import reference
 from .contenders import LAYER, LOADERS, OPERATIONS
@@ -74,7 +75,7 @@ class Bench:
             for seed, (name, shape) in enumerate(model.shapes.items(), start=1)
         }
         self._library = OURS
-        self._copies: list[dict[str, object]] = []
+        self._copies: dict[tuple[Pairing, int], dict[str, object]] = {}
 
     def _gaussian(self, *shape: int, std: float = 1, seed: int = 0) -> Tensor:
         values = torch.empty(shape, dtype=torch.bfloat16, device=self.device)
@@ -88,20 +89,23 @@ class Bench:
             return self._gaussian(case.tokens, self.model.hidden)
         return self._gaussian(case.tokens * self.model.top_k, self.model.shapes[operation][1])
 
-    def load(self, library: str, copy: int = 0) -> dict[str, object]:
-        """The copies of only one library are kept."""
+    def load(self, library: str, copy: int = 0, **keywords: Any) -> dict[str, object]:
+        """For calls with `keywords`. The copies of only one library are kept."""
         if library != self._library:
-            self._library, self._copies = library, []
-        while len(self._copies) <= copy:
-            self._copies.append({name: LOADERS[library](q, self.pairing) for name, q in self.weights.items()})
-        return self._copies[copy]
+            self._library, self._copies = library, {}
+        pairing = prepared_for(self.pairing, keywords)
+        if (pairing, copy) not in self._copies:
+            self._copies[pairing, copy] = {name: LOADERS[library](q, pairing) for name, q in self.weights.items()}
+        return self._copies[pairing, copy]
 
     def jobs(self, case: Case, operation: str, name: str = OURS, **keywords: Any) -> tuple[list[Job], Tensor]:
         """A call for each routing, and the values of their x. `keywords` go to our `grouped_linear` or `moe`."""
         contender = OPERATIONS[operation][name]
         x, jobs = contender.stage(self._x(case, operation), self.pairing), []
+        if (operation, name) == (LAYER, OURS):
+            keywords["activations"] = self.pairing.activations
         for routing in case.routings:
-            loaded = self.load(contender.library, routing.copy)
+            loaded = self.load(contender.library, routing.copy, **keywords)
             jobs.append(contender.job(*(loaded[w] for w in self._used(operation)), x.operand, routing, **keywords))
         return jobs, x.floats()
 
@@ -132,19 +136,19 @@ class Bench:
         row = torch.ones(1, k, dtype=torch.bfloat16, device=self.device)
         return Work(m, n, k, weight_bytes, m * (paired(row, self.pairing).nbytes + n * size))
 
-    def allowed_error(self, operation: str, algorithm: str | None) -> float:
+    def allowed_error(self, operation: str, algorithm: Algorithm | None) -> float:
         if operation == LAYER:
             return LAYER_ERRORS[self.pairing.activations]
-        return tolerance(self.pairing, torch.bfloat16, algorithm)
+        return tolerance(self.pairing, torch.bfloat16, algorithm.has_fp8_bounds if algorithm else None)
 
-    def run(self, case: Case, operation: str, name: str = OURS, **keywords: Any) -> ExpertResult:
-        jobs, x = self.jobs(case, operation, name, **keywords)
+    def run(self, case: Case, operation: str, name: str = OURS) -> ExpertResult:
+        jobs, x = self.jobs(case, operation, name)
         for job in jobs:  # Each may compile another kernel.
             job()
             job.out.fill_(torch.nan)
         microseconds = timing.measure(jobs, self.device, self.mode)
         error = self.error(case, operation, jobs, x, CHECKED_TOKENS if operation == LAYER else CHECKED_ROWS)
-        algorithm = keywords.get("algorithm") or (jobs[0].algorithms()[0] if jobs[0].algorithms else None)
+        algorithm = jobs[0].algorithms()[0] if jobs[0].algorithms else None
 
         m, n, k, weight_bytes, row_bytes = self.work(case, operation)
         least = limit(self.pairing, weight_bytes + row_bytes, 2 * m * n * k, self.device)
