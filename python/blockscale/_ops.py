@@ -149,11 +149,12 @@ def _wanting_gradients(names: Sequence[str], tensors: Sequence[Tensor]) -> list[
 
 
 def _new_tensors(result: Tensor | Composite, inputs: list[Tensor]) -> list[Tensor]:
-    """An operator may not return its inputs, so the caller puts those back in the result."""
+    """An operator may not return its inputs, so the caller puts those back. Codes and scales are always new."""
     if isinstance(result, Tensor):
         return [result]
-    old = [tensor.untyped_storage() for tensor in inputs]
-    return [piece for piece in result._pieces() if isinstance(piece, Tensor) and piece.untyped_storage() not in old]
+    data, scales, *rest = [piece for piece in result._pieces() if isinstance(piece, Tensor)]
+    rest = [new for new in rest if all(new.untyped_storage() is not old.untyped_storage() for old in inputs)]
+    return [data, scales, *rest]
 
 
 class _Differentiated(torch.autograd.Function):

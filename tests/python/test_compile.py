@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import weakref
 
 import pytest
 import torch
@@ -231,6 +232,20 @@ def test_a_compiled_call_is_refused_as_an_eager_one_is():
         compiled(torch.ones(2, 64))
     with pytest.raises(RuntimeError, match="linear: alpha must not require a gradient"):
         compiled(torch.ones(2, K), alpha=o.alpha.requires_grad_())
+
+
+def test_an_operator_passes_through_torch_once_and_keeps_nothing(device):
+    o = Operands(device)
+    x = o.inputs(3)[0]
+    with Recorder() as recorder:
+        wanted = bs.linear(x, o.w)
+    operator, arguments = recorder.calls.popitem()
+    with torch.autograd.profiler.profile() as profile:
+        assert_same(operator(*arguments), [wanted])
+    assert [event.name for event in profile.function_events].count("blockscale::linear") == 1
+    tensors = [weakref.ref(tensor) for tensor in arguments[0]]
+    del o, x, arguments
+    assert [tensor() for tensor in tensors] == [None, None]
 
 
 @pytest.mark.parametrize("format", bs.FORMATS)
