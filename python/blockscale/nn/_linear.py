@@ -121,7 +121,8 @@ class Linear(QuantizedModule, torch.nn.Linear):
         return self._run(x, self.bias, self.activation_scale, None)
 
     def _run(self, x: Tensor, bias: Tensor | None, scale: Tensor | None, out_dtype: torch.dtype | None) -> Tensor:
-        return linear(
+        invariance: dict[str, Any] = {"batch_invariant": True} if self.batch_invariant else {}
+        y: Tensor = linear(
             x,
             self._weights["weight"].get(),
             bias,
@@ -129,8 +130,9 @@ class Linear(QuantizedModule, torch.nn.Linear):
             activation_scale=scale,
             approximate=self.approximate,
             out_dtype=out_dtype,
-            **({"batch_invariant": True} if self.batch_invariant else {}),
+            **invariance,
         )
+        return y
 
     def extra_repr(self) -> str:
         activations = f", activations={self.activations}" if self.activations else ""
