@@ -20,19 +20,19 @@ from ._weight import storage_shapes
 Skip = str | Iterable[str] | Callable[[str, Module], bool]
 
 
-def _as_predicate(skip: Skip) -> Callable[[str, Module], bool]:
+def as_predicate(skip: Skip) -> Callable[[str, Module], bool]:
     if callable(skip):
         return skip
     patterns = [skip] if isinstance(skip, str) else list(skip)
     return lambda name, _: any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in patterns)
 
 
-def _is_layer(module: Module) -> bool:
+def is_layer(module: Module) -> bool:
     is_linear = isinstance(module, torch.nn.Linear) and not isinstance(module, QuantizedModule)
     return is_linear or is_conv1d(module) or has_stacked_experts(module)
 
 
-def _obstacle(module: Any, parent: Module | None, formats: list[str]) -> str | None:
+def obstacle(module: Any, parent: Module | None, formats: list[str]) -> str | None:
     """Why a layer has to stay as it is."""
     if has_stacked_experts(module):
         if read_experts(module) is None:
@@ -59,18 +59,18 @@ def _obstacle(module: Any, parent: Module | None, formats: list[str]) -> str | N
     return None
 
 
-def _plan(call: str, model: Module, formats: list[str], skip: Skip) -> list[list[str]]:
+def plan(call: str, model: Module, formats: list[str], skip: Skip) -> list[list[str]]:
     """The names of the layers to replace, grouped by their weights. It warns of those that cannot be.
 
     It holds no module and no tensor, so each weight is freed when its layers are replaced.
     """
-    is_skipped, modules = _as_predicate(skip), dict(model.named_modules(remove_duplicate=False))
+    is_skipped, modules = as_predicate(skip), dict(model.named_modules(remove_duplicate=False))
     users, groups, left = defaultdict(set), defaultdict(list), defaultdict(list)
     for name, module in modules.items():
         for parameter in module.parameters(recurse=False):
             users[id(parameter)].add(name)
-        if _is_layer(module) and not is_skipped(name, module):
-            if reason := _obstacle(module, modules[name.rpartition(".")[0]] if name else None, formats):
+        if is_layer(module) and not is_skipped(name, module):
+            if reason := obstacle(module, modules[name.rpartition(".")[0]] if name else None, formats):
                 left[reason].append(name)
             else:
                 weights = (module.gate_up_proj, module.down_proj) if has_stacked_experts(module) else (module.weight,)
@@ -128,7 +128,7 @@ def quantize_model(
     formats = [format] if activations is None else [format, activations]
     for name in formats:
         format_id(name)
-    for names in _plan("quantize_model", model, formats, skip):
+    for names in plan("quantize_model", model, formats, skip):
         model = _replace(
             model,
             names,

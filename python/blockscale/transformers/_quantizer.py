@@ -11,7 +11,7 @@ from transformers.quantizers.base import HfQuantizer
 
 from .._formats import FLOAT_DTYPES, FORMATS
 from ..checkpoints._convert import sensitive_role
-from ..nn._quantize_model import _as_predicate, _is_layer, _obstacle, _plan
+from ..nn._quantize_model import as_predicate, is_layer, obstacle, plan
 from ..nn._weight import FrozenWeight
 from ._config import METHOD, BlockscaleConfig
 from ._pending import PendingLayer
@@ -92,7 +92,7 @@ class BlockscaleQuantizer(HfQuantizer):
             owner, _, name = key.rpartition(".")
             if owner not in self._pending:
                 module, parent = model.get_submodule(owner), model.get_submodule(owner.rpartition(".")[0])
-                reason = _obstacle(module, parent, []) if _is_layer(module) else f"it is a {type(module).__name__}"
+                reason = obstacle(module, parent, []) if is_layer(module) else f"it is a {type(module).__name__}"
                 if reason:
                     raise ValueError(f"from_pretrained: {owner} is stored quantized, and cannot be run so: {reason}")
                 self._pending[owner] = PendingLayer(owner, module, config)
@@ -106,14 +106,14 @@ class BlockscaleQuantizer(HfQuantizer):
         config = self.quantization_config
         tied = {key.rpartition(".")[0] for pair in model.all_tied_weights_keys.items() for key in pair}
         in_fp32 = [*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())]
-        is_named, head = _as_predicate([*in_fp32, *(config.skip or ())]), model.get_output_embeddings()
+        is_named, head = as_predicate([*in_fp32, *(config.skip or ())]), model.get_output_embeddings()
 
         def is_skipped(name: str, module: torch.nn.Module) -> bool:
             by_default = config.skip is None and (module is head or sensitive_role(name) is not None)
             return by_default or name in self._pending or name in tied or is_named(name, module)
 
         formats = [name for name in (format, config.activations) if name in FORMATS]
-        for name, *others in _plan("from_pretrained", model, formats, is_skipped):
+        for name, *others in plan("from_pretrained", model, formats, is_skipped):
             if not others:
                 self._pending[name] = PendingLayer(name, model.get_submodule(name), config)
 
