@@ -214,7 +214,9 @@ class Wgrad(Operation):
 
         def is_right() -> Tensor:
             expected = values(a, SAMPLED_ROWS) @ values(b, SAMPLED_COLUMNS).T
-            return _is_close(sample[:, -SAMPLED_COLUMNS:], expected, tolerance(self.pairing, DTYPE, has_fp8_bounds=True))
+            return _is_close(
+                sample[:, -SAMPLED_COLUMNS:], expected, tolerance(self.pairing, DTYPE, has_fp8_bounds=True)
+            )
 
         return Trial([call] * count, is_right)
 
