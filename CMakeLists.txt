@@ -36,7 +36,9 @@ add_library(blockscale SHARED
   src/core/algorithm.cpp
   src/core/convert.cpp
   src/core/cost_model.cpp
+  src/core/enumerate.cpp
   src/core/expression.cpp
+  src/core/invariance.cpp
   src/core/linear.cpp
   src/core/moe.cpp
   src/core/operands.cpp
@@ -84,6 +86,10 @@ if(BLOCKSCALE_TESTS)
   add_executable(fit_planner benchmarks/fit_planner.cpp)
   target_include_directories(fit_planner PRIVATE src)
   target_link_libraries(fit_planner PRIVATE blockscale)
+  if(BLOCKSCALE_CUDA)
+    add_executable(interfaces benchmarks/interfaces.cpp)
+    target_link_libraries(interfaces PRIVATE blockscale CUDA::cudart_static)
+  endif()
 endif()
 
 include(cmake/choice.cmake)

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <initializer_list>
 #include <optional>
 #include <span>
 #include <stdexcept>
@@ -82,6 +83,8 @@ struct View {
 
   /// A row-major tensor with no gaps.
   static View contiguous(const void* data, DType dtype, const Dims& sizes, Device device = {});
+  /// Whether they are the same view, not whether their values are equal.
+  bool operator==(const View&) const = default;
 };
 
 /// A multiplier: a number, or an fp32 tensor that is read on the device when the call runs.
@@ -96,6 +99,10 @@ struct QuantizedTensor {
   ScaleLayout scale_layout = ScaleLayout::kLinear;
   /// `[E + 1]`: where the groups of a matrix start. With groups of rows, `tensor_scale` may be `[E, 1, 1]`.
   std::optional<View> offsets{};
+
+  /// These two place the groups of `kSwizzledPacked` where another library put them.
+  std::optional<View> scale_offsets{};  ///< `[E]` or `[E + 1]`: the row of `scales` where each group's tiles start
+  std::optional<View> counts{};         ///< `[E]`: the rows of each group. `offsets` is then `[E]`, and may leave gaps
 };
 
 /// What a quantizer reads, when that is more than a tensor as it stands.
@@ -148,6 +155,8 @@ struct LinearOptions {
   std::span<const int64_t> epilogue{};  ///< from `compile_epilogue`
   std::span<const View> aux{};          ///< floats that broadcast against the result. One may be `out` itself
   std::optional<OutputScales> out_scales{};
+
+  bool batch_invariant = false;  ///< a row of the result has the same bits whatever other rows x has
 };
 
 /// One of the two projections of a layer of experts.
@@ -164,6 +173,7 @@ struct MoeLayer {
   std::optional<float> gate_limit{};
   std::optional<Format> activations{};  ///< quantizes the input of each projection to this format
   bool approximate = false;
+  bool batch_invariant = false;  ///< a token's result has the same bits whatever other tokens there are
 };
 
 /// Both are `[T, top_k]`. An id that is no expert's contributes nothing.

@@ -74,6 +74,7 @@ def _arguments(
     activations: str | None,
     activation_scale: float | Tensor | None,
     approximate: bool | None,
+    batch_invariant: bool | None,
     groups: tuple[Any, ...],
     ending: Ending | None,
 ) -> tuple[tuple[Any, ...], tuple[Any, ...], Any]:
@@ -108,7 +109,10 @@ def _arguments(
     if ending is not None:
         groups = (*(groups or (None, None, 0)), *ending.arguments(call, result))
         target = result._parts[1] if ending.out_format else result
-    before = (*x_operand, *w._operand, target, algorithm, bias, alpha, activations, activation_scale, bool(approximate))
+    before = (
+        *x_operand, *w._operand, target, algorithm, bias, alpha, activations, activation_scale, bool(approximate),
+        bool(batch_invariant),
+    )  # fmt: skip
     return before, groups, result
 
 
@@ -149,6 +153,7 @@ def linear(  # type: ignore[misc]
     algorithm: str | None = None,
     workspace: Tensor | None = None,
     approximate: bool = False,
+    batch_invariant: bool = False,
 ) -> Any:
     """Returns `epilogue(gate(alpha * x @ w.mT + bias), *aux)`: a tensor, or with `out_format` a `QuantizedTensor`.
 
@@ -168,6 +173,7 @@ def linear(  # type: ignore[misc]
         algorithm: one of `algorithms(...)`, in place of the planner's choice.
         workspace: `workspace_bytes(...)` of scratch memory, in place of memory from torch's allocator.
         approximate: lets the GPU round NVFP4 weights, and x, to FP8 where that is quicker.
+        batch_invariant: gives a row the same bits whatever other rows x has.
     """
     ending = None
     if (epilogue, gate, gate_limit, out_format) != _NOTHING or aux is not _NO_AUX or out_scale is not None:
@@ -176,7 +182,7 @@ def linear(  # type: ignore[misc]
         try:
             arguments, rest, result = _arguments(
                 "linear", x, w, bias, alpha, out, out_dtype, algorithm, activations, activation_scale, approximate,
-                (), ending,
+                batch_invariant, (), ending,
             )  # fmt: skip
             try:
                 if missing_bytes := _linear(*arguments, workspace, *rest):
@@ -200,6 +206,7 @@ def linear(  # type: ignore[misc]
         out_dtype=out_dtype,
         algorithm=algorithm,
         approximate=approximate,
+        batch_invariant=batch_invariant,
     )
 
 
@@ -233,6 +240,7 @@ def grouped_linear(  # type: ignore[misc]
     algorithm: str | None = None,
     workspace: Tensor | None = None,
     approximate: bool = False,
+    batch_invariant: bool = False,
 ) -> Any:
     """`linear` for each group of the rows of x, with its own matrix of w, which is `[E, N, K]`.
 
@@ -253,7 +261,7 @@ def grouped_linear(  # type: ignore[misc]
         try:
             arguments, rest, result = _arguments(
                 call, x, w, bias, alpha, out, out_dtype, algorithm, activations, activation_scale, approximate,
-                groups, ending,
+                batch_invariant, groups, ending,
             )  # fmt: skip
             try:
                 if missing_bytes := _grouped_linear(*arguments, workspace, *rest):
@@ -280,6 +288,7 @@ def grouped_linear(  # type: ignore[misc]
         out_dtype=out_dtype,
         algorithm=algorithm,
         approximate=approximate,
+        batch_invariant=batch_invariant,
     )
 
 
@@ -315,8 +324,8 @@ def _record(operator: Operator, ending: Ending | None, **keywords: Any) -> Any:
 
 
 def _ask(function: Callable[..., Any], x: Activations, w: Weight, bias: Tensor | None, **keywords: Any) -> Any:
-    names = ("alpha", "out", "out_dtype", "algorithm", "activations", "activation_scale", "approximate")
-    options = {name: keywords.pop(name, None) for name in names}
+    names = ("alpha", "out", "out_dtype", "algorithm", "activations", "activation_scale")
+    options = {name: keywords.pop(name, None) for name in (*names, "approximate", "batch_invariant")}
     groups = _grouping(x, *(keywords.pop(name, None) for name in ("offsets", "counts", "expected_rows")))
     call, workspace = "grouped_linear" if groups else "linear", keywords.pop("workspace", None)
     ending = _take_ending(keywords)

@@ -150,7 +150,7 @@ LINEAR_DERIVATIVE = Derivative(
     gives=("x", "bias"),
     allows=(
         *("w", "alpha", "offsets", "counts", "expected_rows"),
-        *("activations", "activation_scale", "out_dtype", "algorithm", "approximate"),
+        *("activations", "activation_scale", "out_dtype", "algorithm", "approximate", "batch_invariant"),
     ),
     forgets=("x", "bias"),
 )

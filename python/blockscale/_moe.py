@@ -55,6 +55,7 @@ def _arguments(
     gate_up_activation_scale: float | Tensor | None = None,
     down_activation_scale: float | Tensor | None = None,
     approximate: bool = False,
+    batch_invariant: bool = False,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> tuple[Any, ...]:
@@ -63,7 +64,7 @@ def _arguments(
         handed(_CALL, "x", x),
         *_projection("gate_up", gate_up, gate_up_bias, gate_up_activation_scale),
         *_projection("down", down, down_bias, down_activation_scale),
-        *(gate, gate_limit, activations, bool(approximate)),
+        *(gate, gate_limit, activations, bool(approximate), bool(batch_invariant)),
         handed(_CALL, "expert_ids", expert_ids),
         handed(_CALL, "expert_weights", expert_weights),
         _new_result(x, out_dtype) if out is None else writable(_CALL, out, out_dtype),
@@ -85,6 +86,7 @@ def moe(
     gate_up_activation_scale: float | Tensor | None = None,
     down_activation_scale: float | Tensor | None = None,
     approximate: bool = False,
+    batch_invariant: bool = False,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     workspace: Tensor | None = None,
@@ -101,13 +103,14 @@ def moe(
         gate_limit: where the last two clamp, in place of 7 and 10.
         activations: a format to quantize the input of each projection to.
         gate_up_activation_scale, down_activation_scale: the tensor scales for that: one value, or `[E]`.
+        batch_invariant: gives a token the same bits whatever other tokens there are.
         workspace: `moe_workspace_bytes(...)` of scratch memory, in place of memory from torch's allocator.
     """
     if not is_traced():
         try:
             arguments = _arguments(
                 *(x, gate_up, down, expert_ids, expert_weights, gate, gate_limit, activations, gate_up_bias, down_bias),
-                *(gate_up_activation_scale, down_activation_scale, approximate, out, out_dtype),
+                *(gate_up_activation_scale, down_activation_scale, approximate, batch_invariant, out, out_dtype),
             )
             result: Tensor = arguments[-1]
             try:
@@ -136,6 +139,7 @@ def moe(
         gate_up_activation_scale=gate_up_activation_scale,
         down_activation_scale=down_activation_scale,
         approximate=approximate,
+        batch_invariant=batch_invariant,
         out=out,
         out_dtype=out_dtype,
     )[0]

@@ -66,6 +66,6 @@ MOE_DERIVATIVE = Derivative(
     gives=("x", "expert_weights", "gate_up_bias", "down_bias"),
     allows=(
         *("gate_up", "down", "expert_ids", "gate", "gate_limit", "activations", "approximate", "out_dtype"),
-        *("gate_up_activation_scale", "down_activation_scale"),
+        *("gate_up_activation_scale", "down_activation_scale", "batch_invariant"),
     ),
 )

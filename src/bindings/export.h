@@ -27,6 +27,7 @@ struct LinearCall {
                 in.activation_format(),
                 in.optional_scale("activation_scale"),
                 in.integer() != 0} {
+    options.batch_invariant = in.integer() != 0;
     options.workspace = in.optional_view("workspace");
     if (!in.has_more()) return;
     options.offsets = in.optional_view("offsets");

@@ -24,6 +24,7 @@ struct MoeCall {
               in.gate(),
               in.gate_limit(),
               in.activation_format(),
+              in.integer() != 0,
               in.integer() != 0},
         top_k{in.view("expert_ids"), in.view("expert_weights")},
         out(in.view("out")) {}

@@ -13,7 +13,7 @@ namespace blockscale {
 namespace ffi = tvm::ffi;
 
 /// The first value of each operand. python/blockscale/_native.py has the same numbers.
-enum class Kind : uint8_t { kFloat, kQuantized, kPrepared };
+enum class Kind : uint8_t { kFloat, kQuantized, kPrepared, kPlaced };
 
 /// Reads a call's arguments in order.
 class Reader {
@@ -57,10 +57,7 @@ class Reader {
     return to_view(name, value);
   }
 
-  QuantizedTensor quantized() {
-    integer();
-    return quantized_parts();
-  }
+  QuantizedTensor quantized() { return quantized_parts(kind()); }
 
   Gate gate() { return parse_gate(text("gate")); }
 
@@ -82,12 +79,13 @@ class Reader {
   bool has_more() const { return position_ < args_.size(); }
 
   Activations activations() {
-    if (static_cast<Kind>(integer()) == Kind::kFloat) return view("x");
-    return quantized_parts();
+    const Kind own = kind();
+    if (own == Kind::kFloat) return view("x");
+    return quantized_parts(own);
   }
 
   Weight weight() {
-    if (static_cast<Kind>(integer()) == Kind::kQuantized) return quantized_parts();
+    if (kind() == Kind::kQuantized) return quantized_parts(Kind::kQuantized);
     return PreparedWeight{view("w"), dims(), format(), scale("tensor_scale"), activation_format()};
   }
 
@@ -100,8 +98,16 @@ class Reader {
     return args_[position_++];
   }
 
-  QuantizedTensor quantized_parts() {
-    return {view("data"), view("scales"), format(), scale("tensor_scale"), layout(), optional_view("offsets")};
+  Kind kind() { return static_cast<Kind>(integer()); }
+
+  QuantizedTensor quantized_parts(Kind kind) {
+    QuantizedTensor q{view("data"),          view("scales"), format(),
+                      scale("tensor_scale"), layout(),       optional_view("offsets")};
+    if (kind == Kind::kPlaced) {
+      q.scale_offsets = view("scale_offsets");
+      q.counts = optional_view("counts");
+    }
+    return q;
   }
 
   template <class Error>
@@ -126,7 +132,7 @@ class Reader {
     // Whoever passes codes and scales by their own dtypes has checked those.
     if ((argument == "data" || argument == "scales") && dtype.bits * dtype.lanes == 8) return DType::kUInt8;
     const bool is_index =
-        argument == "offsets" || argument == "counts" || argument == "rows" || argument == "expert_ids";
+        argument.ends_with("offsets") || argument == "counts" || argument == "rows" || argument == "expert_ids";
     const char* needed = argument == "workspace"                               ? "uint8"
                          : is_index                                            ? "int32 or int64"
                          : argument == "alpha" || argument.ends_with("_scale") ? "float32"

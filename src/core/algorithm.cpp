@@ -39,7 +39,10 @@ std::string Algorithm::name() const {
   const std::string tile = kFamilies[static_cast<int>(kernel)] + std::to_string(tokens) +
                            (kernel == Kernel::kStream ? "" : "x" + std::to_string(rows()));
   return tile + (ways > 1 ? "_ways" + std::to_string(ways) : "") + (split > 1 ? "_split" + std::to_string(split) : "") +
-         (half_sm ? "_half" : "") + (is_exact ? "_exact" : "") + (is_pair ? "_pair" : "") +
+         (half_sm ? "_half" : "") + (is_exact ? "_exact" : "") +
+         (shares_rows ? "_rowpair"
+          : is_pair   ? "_pair"
+                      : "") +
          (is_swapped ? "_swapped" : "") + (folds_w ? "_folded" : "") + (ends == Ends::kInPass ? "_then_pass" : "");
 }
 
@@ -65,8 +68,8 @@ WgmmaLaunch wgmma_launch(const Workload& call, const Algorithm& algorithm, const
   const auto shape = WgmmaShape::of(algorithm, work.arrangement);
   const int pair = algorithm.is_pair ? 2 : 1;
   WgmmaLaunch launch{};
-  launch.col_tiles = static_cast<int>(ceil_div(work.n, pair * algorithm.groups * kGroupRows));
-  launch.token_tiles = static_cast<int>(ceil_div(work.m, algorithm.tokens));
+  launch.col_tiles = static_cast<int>(ceil_div(work.n, algorithm.cluster_rows()));
+  launch.token_tiles = static_cast<int>(ceil_div(work.m, algorithm.cluster_tokens()));
   launch.tiles = work.batch * launch.token_tiles * launch.col_tiles;
   if (work.has_row_groups()) {
     const int size = algorithm.group_tile_rows();
@@ -189,6 +192,10 @@ MmaLaunch mma_launch(const Workload& work, const Algorithm& algorithm, const Gpu
   const int sum_bytes =
       algorithm.tokens * (round_up(algorithm.rows(), kGroupRows) + (algorithm.ways - 1) * algorithm.rows()) * 4;
   launch.shared_bytes = std::max(algorithm.ways * launch.stages * launch.stage_bytes, sum_bytes);
+  // Ampere and Ada keep one bit less than Hopper.
+  launch.may_fold =
+      work.arrangement != Arrangement::kAlongK &&
+      ceil_div(work.layout(algorithm).chunks, algorithm.ways) <= longest_sum(work.out_dtype) / 2 / kAtomCols;
   return launch;
 }
 

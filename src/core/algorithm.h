@@ -36,14 +36,15 @@ enum class Ends : uint8_t { kPlainly, kDirectly, kFused, kInPass };
 /// Rows of x are called tokens, to tell them from the rows of w, which are the columns of the output.
 struct Algorithm {
   Kernel kernel = Kernel::kStream;
-  int tokens = 0;           ///< in a tile
-  int groups = 0;           ///< for wgmma, the rows of w in a tile, in groups of 64; for mma, in warps of 32
-  int ways = 1;             ///< warps that share the same rows, and take its chunks in turn
-  int split = 1;            ///< blocks of a cluster that share a tile along K
-  bool half_sm = false;     ///< leaves room for a second block on the SM, of this call or of the next
-  bool is_exact = false;    ///< adds up each 32 columns in fp32, for a K too long for the tensor cores' own sums
-  bool is_pair = false;     ///< two blocks take the same tokens, and each loads half of them for both
-  bool is_swapped = false;  ///< w takes the place of the tokens, where a scale that 128 rows share costs least
+  int tokens = 0;            ///< in a tile
+  int groups = 0;            ///< for wgmma, the rows of w in a tile, in groups of 64; for mma, in warps of 32
+  int ways = 1;              ///< warps that share the same rows, and take its chunks in turn
+  int split = 1;             ///< blocks of a cluster that share a tile along K
+  bool half_sm = false;      ///< leaves room for a second block on the SM, of this call or of the next
+  bool is_exact = false;     ///< adds up each 32 columns in fp32, for a K too long for the tensor cores' own sums
+  bool is_pair = false;      ///< two blocks take the same tokens, and each loads half of them for both
+  bool shares_rows = false;  ///< the pair takes the same rows instead, and other tokens
+  bool is_swapped = false;   ///< w takes the place of the tokens, where a scale that 128 rows share costs least
 
   bool folds_w = false;  ///< a pass folds w as one does x, so that the kernel need not decode it
   Ends ends = Ends::kPlainly;
@@ -53,6 +54,9 @@ struct Algorithm {
   int cluster() const { return is_pair ? 2 : split; }
   /// The most rows of a group that a cluster takes.
   int group_tile_rows() const;
+  /// What a cluster takes.
+  int cluster_tokens() const { return tokens * (shares_rows ? 2 : 1); }
+  int cluster_rows() const { return rows() * (is_pair && !shares_rows ? 2 : 1); }
   std::string name() const;
 };
 
@@ -99,6 +103,10 @@ struct Workload {
   Arrangement arrangement = Arrangement::kDense;
   int64_t expected_rows = 0;  ///< in all the groups together
   EndingKind ending{};
+
+  bool is_batch_invariant = false;
+  int64_t w_matrices = 1;          ///< unlike `batch`, it cannot grow with x
+  bool has_tensor_scales = false;  ///< a swapped tile applies those of x and w in the other order
 
   bool is_grouped() const { return arrangement != Arrangement::kDense; }
   bool has_row_groups() const { return is_grouped() && arrangement != Arrangement::kAlongK; }
@@ -260,6 +268,12 @@ struct StreamLaunch {
 };
 StreamLaunch stream_launch(const Workload& work, const Algorithm& algorithm, const Gpu& gpu);
 
+/// The tensor cores cut each product off 25 bits below the running sum, so a sum of K terms can lose K times 2^-25
+/// of itself. Up to these lengths that stays within the contract for fp32, and within the rounding of a 16-bit output.
+constexpr int64_t longest_sum(DType out_dtype) {
+  return out_dtype == DType::kFloat32 ? 4096 : out_dtype == DType::kFloat16 ? 16384 : 65536;
+}
+
 inline constexpr std::array kMmaTokens = {16, 32, 64, 128};
 constexpr int kMmaWarpStrips = 2;
 constexpr int kMmaWarpRows = kMmaWarpStrips * kStripRows;
@@ -279,6 +293,7 @@ struct MmaLaunch {
   int x_bytes;    ///< of a stage
   int stage_bytes;
   int shared_bytes;
+  bool may_fold;  ///< whether the tensor cores may keep a way's whole sum
 };
 MmaLaunch mma_launch(const Workload& work, const Algorithm& algorithm, const Gpu& gpu);
 

@@ -1,7 +1,7 @@
 // The public calls that convert between floats, standard layouts and the prepared layout.
 #include "core/backend.h"
+#include "core/operands.h"
 #include "core/recipe.h"
-#include "core/validate_groups.h"
 
 namespace blockscale {
 namespace {
@@ -22,6 +22,19 @@ Rounding resolve(Rounding rounding, Format format) {
                                           std::string(kRoundingNames[static_cast<int>(rounding)]));
 }
 
+void require_apart_from_scale(Argument argument, const View& written, const QuantizedTensor& q) {
+  if (const auto* scale = std::get_if<View>(&q.tensor_scale))
+    require_apart(argument, written, *scale, "q.tensor_scale");
+}
+
+/// For what a call writes while it reads `q`.
+void require_apart(Argument argument, const View& written, const QuantizedTensor& q) {
+  Inputs inputs;
+  inputs.add("q", q);
+  inputs.add("q.offsets", q.offsets);
+  inputs.require_apart_from(argument, written);
+}
+
 /// `q` as the output of a call that reads `input`, and writes the logical shape `shape`.
 QuantizedMatrix to_output(Argument argument, const QuantizedTensor& q, const View& input, const Dims& shape,
                           bool takes_groups) {
@@ -31,7 +44,9 @@ QuantizedMatrix to_output(Argument argument, const QuantizedTensor& q, const Vie
   for (const auto& [part, view] : {std::pair{".data", &q.data}, std::pair{".scales", &q.scales}}) {
     require_writable(argument[part], *view);
     require_apart(argument[part], *view, input, "the input");
+    require_apart_from_scale(argument[part], *view, q);
   }
+  require_apart(argument[".scales"], q.scales, q.data, "q.data");
   return matrix;
 }
 
@@ -60,6 +75,8 @@ struct Input {
     if (q != nullptr && q->offsets) {
       groups = groups_of({call, "q"}, *q);
       views.push_back(&*q->offsets);
+      if (q->scale_offsets) views.push_back(&*q->scale_offsets);
+      if (q->counts) Argument{call, "q"}.refuse("have groups that leave no gaps", "one with counts");
     }
     if (source.rows) {
       const Argument rows{call, "rows"};
@@ -146,9 +163,7 @@ void dequantize(const QuantizedTensor& q, const View& out, Stream stream) {
   require_sizes(target, out.sizes, logical_shape(source, q));
   require_device(target, out, q.data.device);
   require_writable(target, out);
-  require_apart(target, out, q.data, "q.data");
-  require_apart(target, out, q.scales, "q.scales");
-  if (q.offsets) require_apart(target, out, *q.offsets, "q.offsets");
+  require_apart(target, out, q);
   if (!input.shape.empty())
     backend_for(source.call, out.device).dequantize(input, output, groups_of(source, q), {out.device, stream});
 }
@@ -158,6 +173,7 @@ QuantizedTensor with_scale_layout(const QuantizedTensor& q, ScaleLayout layout, 
   constexpr const char* kCall = "with_scale_layout";
   const Argument source{kCall, "q"};
   const Argument target{kCall, "scales"};
+  if (q.counts) source.refuse("have groups that leave no gaps", "one with counts");
   QuantizedTensor result{q.data,         scales, q.format,
                          q.tensor_scale, layout, agreed_offsets({kCall, "offsets"}, offsets, q)};
   // Only their layout says that groups run along K.
@@ -170,8 +186,7 @@ QuantizedTensor with_scale_layout(const QuantizedTensor& q, ScaleLayout layout, 
                                            std::string(kScaleLayoutNames[static_cast<int>(layout)]));
   }
   require_writable(target, scales);
-  require_apart(target, scales, q.data, "q.data");
-  require_apart(target, scales, q.scales, "q.scales");
+  require_apart(target, scales, q);
   if (!from.shape.empty()) backend_for(kCall, scales.device).copy_scales(from, to, groups, {scales.device, stream});
   return result;
 }
@@ -189,8 +204,7 @@ PreparedWeight prepare(const QuantizedTensor& q, const View& storage, Stream str
   PreparedWeight w{storage, logical_shape(source, q), q.format, q.tensor_scale, activations};
   if (w.shape.rank() != 2 && w.shape.rank() != 3) source.refuse("be [N, K] or [L, N, K]", to_string(w.shape));
   void* bytes = to_buffer(target, storage, prepared_bytes(w.shape, q.format, activations), q.data.device);
-  require_apart(target, storage, q.data, "q.data");
-  require_apart(target, storage, q.scales, "q.scales");
+  require_apart(target, storage, q);
   if (!input.shape.empty()) {
     const auto output =
         PreparedMatrix::at(bytes, q.format, input.shape, order_for(q.format, activations), input.tensor_scale);

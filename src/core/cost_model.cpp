@@ -13,8 +13,6 @@ constexpr double kFp16Work = 1.4;
 /// Rounding NVFP4 must gain more than the estimates are off by.
 constexpr double kLeastGainToApproximate = 1.1;
 
-constexpr double kUsualTopK = 8;
-
 /// The slowest of several activities that overlap mostly hides the others.
 double overlapped(std::initializer_list<double> times) {
   double sum = 0;
@@ -71,16 +69,19 @@ class Estimator {
     const double chunks = ceil_div(work_.x_chunks(algorithm_), split);
     const double atoms = algorithm_.groups * round_up(static_cast<int>(chunks), algorithm_.ways);
 
-    const auto load = static_cast<double>(turns);
+    const double load = static_cast<double>(turns) - skipped_turns(launch);
     // Clusters of these sizes do not tile a GPC, so those of consecutive kernels land on the SMs unevenly.
     const bool is_uneven = half_sm && (split & (split - 1)) != 0;
     const double crowding = is_uneven ? 1 + costs_.crowding_per_group * algorithm_.groups * algorithm_.ways : 1;
     const double x_lead = (launch.x_stages - 1.0) * shape.x_stage_cols() / kAtomCols;
+    const bool shares_tokens = algorithm_.is_pair && !algorithm_.shares_rows;
     const double x_latency = costs_.l2_latency + (algorithm_.is_pair ? model_.fp8_pair_latency : 0);
     const double w_latency = launch.token_tiles == 1 ? costs_.memory_latency : costs_.l2_latency;
 
-    const double x_bytes = tokens * kAtomCols * (!shape.is_fp8 ? 2 : algorithm_.is_pair ? model_.fp8_pair_share : 1);
-    const double megabytes = chunks * (x_bytes + algorithm_.groups * 4 * launch.atom_bytes) / kMegabyte;
+    const double x_bytes = tokens * kAtomCols * (!shape.is_fp8 ? 2 : shares_tokens ? model_.fp8_pair_share : 1);
+    const double w_bytes =
+        algorithm_.groups * 4 * launch.atom_bytes * (algorithm_.shares_rows ? model_.fp8_row_pair_share : 1);
+    const double megabytes = chunks * (x_bytes + w_bytes) / kMegabyte;
     const double loops =
         crowding *
         overlapped({load / together * chunks * w_latency / (launch.w_stages - 1),
@@ -188,7 +189,7 @@ class Estimator {
     if (algorithm_.ends == Ends::kPlainly || algorithm_.ends == Ends::kDirectly) return 0;
     const auto outputs =
         static_cast<double>((work_.has_row_groups() ? work_.expected_rows : work_.batch * work_.m) * work_.n);
-    if (algorithm_.ends == Ends::kInPass) return model_.pass + 8 * outputs / kMegabyte * model_.memory_per_mb;
+    if (algorithm_.ends == Ends::kInPass) return model_.ending_pass + 8 * outputs / kMegabyte * model_.memory_per_mb;
     return model_.fused_ending + outputs / kGroupRows / gpu_.sms * model_.ending_per_token_and_group;
   }
 
@@ -210,6 +211,20 @@ class Estimator {
   bool is_fp16() const { return work_.x_dtype == DType::kFloat16 && !algorithm_.is_fp8(); }
 
   double memory() const { return static_cast<double>(layout_.bytes(work_.batch)) / kMegabyte * model_.memory_per_mb; }
+
+  /// What the busiest SM saves because its last tiles have rows for only one warpgroup.
+  double skipped_turns(const WgmmaLaunch& launch) const {
+    const Workload seen = work_.seen_by(algorithm_);
+    const auto shape = WgmmaShape::of(algorithm_);
+    const int64_t last_rows = (seen.n - 1) % algorithm_.cluster_rows() + 1;
+    if (!shape.has_one_ring() || shape.is_fused || !info(seen.format).is_blockwise() || algorithm_.groups == 1 ||
+        last_rows > kGroupRows)
+      return 0;
+    const int clusters = gpu_.clusters[algorithm_.cluster()];
+    const int64_t whole_tiles = launch.tiles - work_.batch * launch.token_tiles;
+    return static_cast<double>(ceil_div(launch.tiles, clusters) - ceil_div(whole_tiles, clusters)) *
+           model_.fp8_skipped_share;
+  }
 
   /// One atom's share of the time of an SM with this many multiplying warpgroups.
   double wgmma_atom(double tokens, double groups) const {

@@ -5,6 +5,9 @@
 
 namespace blockscale {
 
+/// How many experts a token goes to.
+constexpr int kUsualTopK = 8;
+
 /// What the 16-bit and the FP8 main loops each have their own of.
 struct WgmmaCosts {
   double mma_per_token;  ///< an atom's time on the tensor cores
@@ -110,6 +113,8 @@ struct CostModel {
   double fp8_folding_weights = 0.06;     ///< added to an atom's issue and latency, for MXFP8; an estimate, not fitted
   double fp8_rounding_weights = 0.0932;  ///< the same for NVFP4
   double fp8_pair_share = 0.503;         ///< of the time to load x
+  double fp8_row_pair_share = 0.5;       ///< the same for the row side
+  double fp8_skipped_share = 0.3;        ///< of a tile's time
   double fp8_pair_latency = 0.335;
   double fp8_decoding_share = 0.244;  ///< of the issue time, which the MMAs do not hide
   double fp8_pair_start = 0.61;
@@ -137,6 +142,7 @@ struct CostModel {
 
   // From here on they come from a few shapes with NVFP4 weights, and fit_planner leaves them alone.
   double fused_ending = 1.2;
+  double ending_pass = 4.5;
   double ending_per_token_and_group = 0.006;
   double mma_turn = 0.231;  ///< a scheduler's time for one warp's share of a chunk
   double mma_turn_per_token = 0.00607;

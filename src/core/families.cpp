@@ -17,12 +17,13 @@ constexpr std::array<Phrase, 4> kFamilies = {{
 }};
 
 /// The number in a part of a name takes the place of #.
-constexpr std::array<Phrase, 8> kParts = {{
+constexpr std::array<Phrase, 9> kParts = {{
     {"ways", "K shared by # sets of warps"},
     {"split", "K split over # blocks"},
     {"half", "half an SM"},
     {"exact", "sums moved to fp32 every 32 columns"},
     {"pair", "pairs of blocks share their loads"},
+    {"rowpair", "pairs of blocks share their loads of the row side"},
     {"swapped", "x and w trade sides"},
     {"folded", "w folded by a pass"},
     {"then", "a pass gates or quantizes"},
@@ -43,6 +44,7 @@ std::string in_words(const std::string& part) {
 
 std::string why_not_streamed(const Workload& work) {
   if (work.is_grouped()) return "it takes no groups";
+  if (work.is_batch_invariant) return "no kernel for more rows adds up K in its order, so it is not batch-invariant";
   if (work.m > kStreamTokens.back())
     return "it takes at most " + std::to_string(kStreamTokens.back()) + " rows of x, got " + std::to_string(work.m);
   if (work.terms > 1) return "x must fit one 16-bit term, and fp32 and blockwise FP8 take three";
@@ -56,6 +58,8 @@ std::string why_not_fp8(const Problem& problem, const Workload& work) {
   const auto unfit = [](const char* operand, Format format) {
     return std::string(operand) + " is " + std::string(info(format).name) + ", which E4M3 cannot hold exactly";
   };
+  if (work.is_batch_invariant && (is_foldable(problem.x_format()) || problem.approximate))
+    return "it would fold each row of x together with others, which is not batch-invariant";
   if (work.format == Format::kNvfp4 && !problem.approximate)
     return unfit("w", work.format) + "; `approximate` lets it be rounded";
   if (work.format != Format::kNvfp4) {
@@ -77,6 +81,7 @@ std::string why_not(std::string_view family, const Problem& problem, const Gpu& 
   const std::string reason = family == "stream"   ? why_not_streamed(work)
                              : family == "wgmma8" ? why_not_fp8(problem, work)
                                                   : "";
+  if (reason.empty() && work.is_batch_invariant) return "batch-invariant calls with this w take another family";
   return reason.empty() ? "none of its configurations suits this call and its output" : reason;
 }
 

@@ -43,8 +43,10 @@ constexpr decltype(auto) with_encoding(Format format, Function&& function) {
     case Format::kMxfp4: return function(Mxfp4{});
     case Format::kMxfp8: return function(Mxfp8{});
     case Format::kMxfp8E5m2: return function(Mxfp8E5m2{});
-    default: return function(Blockwise{});
+    case Format::kFp8_1x128:
+    case Format::kFp8_128x128: break;
   }
+  return function(Blockwise{});
 }
 
 inline constexpr std::array<std::string_view, 6> kFormatNames = {"nvfp4",      "mxfp4",     "mxfp8",

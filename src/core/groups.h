@@ -59,6 +59,8 @@ struct Groups {
   int granule = 1;  ///< a power of two that bounds below `limit` are rounded down to
   int first = 0;    ///< of a slice
   int whole = 0;    ///< see `whole_matrices`
+  /// With data, each group of offsets ends after this many rows, and not where the next starts.
+  Indices lengths{};
 
   BLOCKSCALE_HD bool exist() const { return arrangement != Arrangement::kDense; }
   BLOCKSCALE_HD bool are_of_rows() const { return exist() && !are_along_k(); }
@@ -73,7 +75,9 @@ struct Groups {
   BLOCKSCALE_HD Extent extent(int matrix) const {
     const bool has_counts = arrangement == Arrangement::kCounts;
     const int start = has_counts ? 0 : bound(first + matrix);
-    const int length = std::max(bound(first + matrix + (has_counts ? 0 : 1)) - start, 0);
+    const int length = std::max(lengths.data != nullptr ? std::min(lengths[first + matrix], limit - start)
+                                                        : bound(first + matrix + (has_counts ? 0 : 1)) - start,
+                                0);
     return whole > 0 ? Extent{0, length > 0 ? whole : 0} : Extent{start, length};
   }
 

@@ -7,20 +7,6 @@
 namespace blockscale {
 namespace {
 
-Inputs inputs_of(const Activations& x, const Weight& w, const LinearOptions& options) {
-  Inputs inputs;
-  inputs.add("x", x);
-  inputs.add("w", w);
-  inputs.add("bias", options.bias);
-  inputs.add("alpha", options.alpha);
-  inputs.add("activation_scale", options.activation_scale);
-  inputs.add("offsets", options.offsets);
-  inputs.add("counts", options.counts);
-  for (const View& aux : options.aux) inputs.add("aux", aux);
-  if (options.out_scales) inputs.add("out_scale", options.out_scales->tensor_scale);
-  return inputs;
-}
-
 /// A batch that shares one weight is one tall matrix, if a single stride walks all the rows of each operand.
 void merge_batch_into_rows(Problem& problem) {
   Output& output = problem.output;
@@ -61,15 +47,16 @@ void merge_batch_into_rows(Problem& problem) {
 }
 
 void add_groups(Problem& problem, const char* call, const Dims& x_shape, const Dims& w_shape,
-                const LinearOptions& options) {
+                const LinearOptions& options, const View* lengths) {
   const Argument argument{call, options.counts ? "counts" : "offsets"};
   if (options.counts && options.offsets) argument.refuse("not come with offsets", "both");
   if (w_shape.rank() != 3) Argument{call, "w"}.refuse("be [E, N, K]", "shape " + to_string(w_shape));
   // NOLINTNEXTLINE(bugprone-unchecked-optional-access): the caller found one of the two
   const View& bounds = options.counts ? *options.counts : options.offsets.value();
-  const Groups& groups = problem.groups = to_groups(
-      argument, options.counts ? Arrangement::kCounts : Arrangement::kOffsets, bounds, x_shape, problem.device);
-  require_sizes(argument, bounds.sizes, {w_shape[0] + (options.counts ? 0 : 1)});
+  const Groups& groups = problem.groups =
+      to_groups(argument, options.counts ? Arrangement::kCounts : Arrangement::kOffsets, bounds, x_shape,
+                problem.device, 1, lengths);
+  require_sizes(argument, bounds.sizes, {w_shape[0] + (options.counts || lengths != nullptr ? 0 : 1)});
   if (options.expected_rows < 0)
     Argument{call, "expected_rows"}.refuse("not be negative", std::to_string(options.expected_rows));
   // A mask is sized for the busiest expert.
@@ -80,6 +67,20 @@ void add_groups(Problem& problem, const char* call, const Dims& x_shape, const D
 }
 
 }  // namespace
+
+Inputs inputs_of(const Activations& x, const Weight& w, const LinearOptions& options) {
+  Inputs inputs;
+  inputs.add("x", x);
+  inputs.add("w", w);
+  inputs.add("bias", options.bias);
+  inputs.add("alpha", options.alpha);
+  inputs.add("activation_scale", options.activation_scale);
+  inputs.add("offsets", options.offsets);
+  inputs.add("counts", options.counts);
+  for (const View& aux : options.aux) inputs.add("aux", aux);
+  if (options.out_scales) inputs.add("out_scale", options.out_scales->tensor_scale);
+  return inputs;
+}
 
 Problem validate_linear(const Activations& x, const Weight& w, const View& out, const LinearOptions& options) {
   const bool is_grouped = options.offsets || options.counts;
@@ -93,11 +94,13 @@ Problem validate_linear(const Activations& x, const Weight& w, const View& out, 
     Argument{call, "w"}.refuse("be [N, K] or [L, N, K]", to_string(w_shape));
 
   Dims x_shape;
+  const View* lengths = nullptr;
   if (const auto* q = std::get_if<QuantizedTensor>(&x)) {
     output.row_scale =
         problem.x.emplace<QuantizedMatrix>(to_matrix(x_argument, *q, options.offsets.has_value())).tensor_scale;
     require_device(x_argument, q->data, problem.device);
     x_shape = logical_shape(x_argument, *q);
+    if (q->counts) lengths = &*q->counts;
     agreed_offsets({call, "offsets"}, options.offsets, *q);
     if (q->scale_layout == ScaleLayout::kSwizzledSpacedK) x_argument.refuse("have groups of rows", "groups along K");
   } else {
@@ -111,10 +114,11 @@ Problem validate_linear(const Activations& x, const Weight& w, const View& out, 
                       "shape " + to_string(x_shape));
   }
 
-  if (is_grouped) add_groups(problem, call, x_shape, w_shape, options);
+  if (is_grouped) add_groups(problem, call, x_shape, w_shape, options, lengths);
   add_activations(problem, x_argument, x_shape, options.activations, {call, "activation_scale"},
                   options.activation_scale);
   problem.approximate = options.approximate;
+  if (options.batch_invariant) make_batch_invariant(problem, call);
 
   Dims out_shape = x_shape;
   out_shape[-1] = w_shape[-2];

@@ -7,7 +7,7 @@
 namespace blockscale {
 
 BLOCKSCALE_HD constexpr int size_of(DType dtype) {
-  constexpr uint32_t kDigitForEach = 0x841422;
+  constexpr uint32_t kDigitForEach = 0x841422;  // the first `DType` is the lowest
   return static_cast<int>(kDigitForEach >> 4 * static_cast<int>(dtype) & 15);
 }
 
@@ -135,6 +135,11 @@ struct QuantizedMatrix {
   /// The view of a group may start inside a block of rows or a tile of scales. Such a view is only read.
   int row_phase = 0;
   int block_col_phase = 0;
+  /// With data, the row of packed scales where each group starts. There are then `scale_count` scales in all.
+  Indices scale_offsets{};
+  int64_t scale_count = 0;
+  /// The scales of such a group start on a multiple of this many.
+  static constexpr int kScaleAlignment = 128;
 
   /// A matrix in `scratch_bytes` of `storage`, with aligned rows and column-major scales.
   static QuantizedMatrix scratch(void* storage, Format format, Shape shape, Factor tensor_scale) {
@@ -175,9 +180,8 @@ struct QuantizedMatrix {
 
   /// Of the codes and the block scales.
   GroupUse group_use() const {
-    return layout == ScaleLayout::kSwizzledPacked ? GroupUse::kPackedView
-           : swizzles_groups(layout)              ? GroupUse::kView
-                                                  : GroupUse::kNone;
+    if (!swizzles_groups(layout)) return GroupUse::kNone;
+    return layout == ScaleLayout::kSwizzledPacked && scale_count == 0 ? GroupUse::kPackedView : GroupUse::kView;
   }
 
   /// One value before the tensor scale. The product is exact in a double.
@@ -220,7 +224,11 @@ struct QuantizedMatrix {
       part.shape = {1, count, shape.cols};
       part.codes += code_strides.offset(group.matrix, first, 0);
       part.tensor_scale = tensor_scale.of_group(group);
-      if (swizzles_groups(layout)) {
+      if (scale_count > 0) {
+        const int64_t last = scale_count - round_up(int64_t{count}, kScaleTileRows) * scale_strides.row;
+        skipped = std::min(std::max(scale_offsets[group.number], 0) * scale_strides.row, last) & -kScaleAlignment;
+        part.scale_count = 0;
+      } else if (swizzles_groups(layout)) {
         // Both layouts have at least this many tiles, and valid offsets never need more.
         const int64_t tiles = std::min(ceil_div(shape.rows, kScaleTileRows) + group.number,
                                        layout == ScaleLayout::kSwizzledPacked ? shape.rows : INT64_MAX);

@@ -105,6 +105,7 @@ class Layer {
     const Argument scale{kCall, names.activation_scale};
     add_activations(problem, {kCall, names.input}, {rows, shape[2]}, layer.activations, scale,
                     projection.activation_scale);
+    if (layer.batch_invariant) make_batch_invariant(problem, kCall);
     if (problem.output.row_scale.varies_by_row())
       scale.refuse("be one value, or one for each expert", "one for each row");
     inputs_.add(names.w, projection.w);

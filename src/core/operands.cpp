@@ -55,6 +55,14 @@ void add_activations(Problem& problem, Argument x, const Dims& x_shape, std::opt
     scale_argument.refuse("be the same for all experts, as fp8_128x128 blocks span them", "one for each");
 }
 
+void make_batch_invariant(Problem& problem, const char* call) {
+  if (problem.activations == Format::kFp8_128x128)
+    Argument{call, "activations"}.refuse("be a format whose blocks do not span rows, with batch_invariant",
+                                         "fp8_128x128");
+  problem.is_batch_invariant = true;
+  problem.output.keeps_row_scale_apart = problem.derives_row_scale || !problem.output.row_scale.is_one();
+}
+
 Matrix to_output(Argument argument, const View& out, const Dims& shape, Device device) {
   const Matrix matrix = to_matrix(argument, out);
   require_sizes(argument, out.sizes, shape);
@@ -70,6 +78,8 @@ void require_workspace(const char* call, int64_t missing_bytes) {
 void Inputs::add(const char* name, const QuantizedTensor& q) {
   add(name, q.data, ".data");
   add(name, q.scales, ".scales");
+  if (q.scale_offsets) add(name, *q.scale_offsets, ".scale_offsets");
+  if (q.counts) add(name, *q.counts, ".counts");
   add_tensor_scale(name, q.tensor_scale);
 }
 

@@ -16,6 +16,9 @@ void add_bias(Problem& problem, Argument argument, const std::optional<View>& bi
 void add_activations(Problem& problem, Argument x, const Dims& x_shape, std::optional<Format> activations,
                      Argument scale_argument, const std::optional<Scale>& scale);
 
+/// After `add_activations`.
+void make_batch_invariant(Problem& problem, const char* call);
+
 Matrix to_output(Argument argument, const View& out, const Dims& shape, Device device);
 
 /// Takes what `Backend::linear` returns.
@@ -54,7 +57,7 @@ class Inputs {
 
   void add_tensor_scale(const char* name, const Scale& scale);
 
-  std::array<Entry, 20> entries_{};
+  std::array<Entry, 24> entries_{};
   int count_ = 0;
 };
 

@@ -38,6 +38,13 @@ BLOCKSCALE_HD constexpr T round_up(T value, U multiple) {
   return ceil_div(value, multiple) * multiple;
 }
 
+/// Calls `function` with each index below `Count`. On the GPU they are then constants.
+template <int Count, class Function>
+BLOCKSCALE_HD void for_each_index(Function function) {
+  BLOCKSCALE_UNROLL
+  for (int i = 0; i < Count; ++i) function(i);
+}
+
 BLOCKSCALE_HD bool is_aligned(const void* pointer, uintptr_t bytes) {
   return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;
 }

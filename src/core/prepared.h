@@ -18,7 +18,10 @@ constexpr int kAtomSteps = kAtomCols / kStepCols;
 enum class Order : uint8_t { k16Bit, k8Bit };
 
 /// Whether the FP8 tensor cores can take a format within the numerical contract.
-constexpr bool suits_fp8_cores(Format format) { return format != Format::kNvfp4 && format != Format::kMxfp8E5m2; }
+constexpr bool suits_fp8_cores(Format format) {
+  return format == Format::kMxfp4 || format == Format::kMxfp8 || format == Format::kFp8_1x128 ||
+         format == Format::kFp8_128x128;
+}
 
 /// The order that suits a weight, given the format of x.
 constexpr Order order_for(Format format, std::optional<Format> activations) {

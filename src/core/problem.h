@@ -18,6 +18,8 @@ struct Output {
   Factor column_scale{};           ///< the tensor scale of w
   const Ending* ending = nullptr;  ///< on the host, and for the whole output
   Position origin{};               ///< of a slice
+  /// Rounds a `row_scale` that all the rows share as it would one for each, so that a row alone gets the same bits.
+  bool keeps_row_scale_apart = false;
 
   /// Whether the sums are neither scaled nor shifted.
   BLOCKSCALE_HD bool is_bare() const {
@@ -32,8 +34,10 @@ struct Output {
   }
 
   BLOCKSCALE_HD bool has_row_bias() const { return bias.strides.row != 0; }
+  /// Whether `row_scale` is applied to each sum, and not multiplied into the scale of its column.
+  BLOCKSCALE_HD bool scales_each_row() const { return row_scale.varies_by_row() || keeps_row_scale_apart; }
   /// Whether anything is applied that is not the same down a column.
-  BLOCKSCALE_HD bool varies_by_row() const { return row_scale.varies_by_row() || has_row_bias(); }
+  BLOCKSCALE_HD bool varies_by_row() const { return scales_each_row() || has_row_bias(); }
 
   Output transposed() const { return {out.transposed(), bias.transposed(), alpha, column_scale, row_scale}; }
 
@@ -44,7 +48,8 @@ struct Output {
             row_scale.from(batches.first, rows.first),
             column_scale.from(batches.first, cols.first),
             ending,
-            {origin.batch + batches.first, origin.row + rows.first, origin.col + cols.first}};
+            {origin.batch + batches.first, origin.row + rows.first, origin.col + cols.first},
+            keeps_row_scale_apart};
   }
 };
 
@@ -60,6 +65,7 @@ struct Problem {
   std::optional<Format> activations;  ///< that a float x is quantized to first, with the tensor scale in `output`
   bool derives_row_scale = false;     ///< that tensor scale comes from each row of x instead
   bool approximate = false;
+  bool is_batch_invariant = false;
 
   Groups groups;
   int64_t expected_rows = 0;    ///< in all the groups together
@@ -79,6 +85,8 @@ struct Problem {
     const auto* q = std::get_if<QuantizedMatrix>(&x);
     return q != nullptr ? q->format : activations;
   }
+  /// For a call whose x is quantized, or will be.
+  Format quantized_x_format() const { return x_format().value_or(format()); }
   /// Such an x is converted as one group.
   bool has_blocks_across_groups() const {
     return groups.arrangement == Arrangement::kOffsets && x_format() == Format::kFp8_128x128;

@@ -48,7 +48,7 @@ struct Program {
     for (int i = 0; i < count; ++i) {
       const Step step = steps[i];
       if (step.action == Step::Action::kSave) {
-        each<Count>([&](int j) { saved[step.index].value[j] = values[j]; });
+        for_each_index<Count>([&](int j) { saved[step.index].value[j] = values[j]; });
         continue;
       }
       if (is_unary(step.operation)) {
@@ -59,21 +59,22 @@ struct Program {
       if (step.source == Step::Source::kAux) {
         load_aux(step.index, other);
       } else if (step.source == Step::Source::kSaved) {
-        each<Count>([&](int j) { other[j] = saved[step.index].value[j]; });
+        for_each_index<Count>([&](int j) { other[j] = saved[step.index].value[j]; });
       } else {
-        each<Count>([&](int j) { other[j] = step.source == Step::Source::kConstant ? step.constant : values[j]; });
+        for_each_index<Count>(
+            [&](int j) { other[j] = step.source == Step::Source::kConstant ? step.constant : values[j]; });
       }
       // The usual two come first, and their order never matters.
       if (step.operation == Operation::kMultiply) {
-        each<Count>([&](int j) { values[j] *= other[j]; });
+        for_each_index<Count>([&](int j) { values[j] *= other[j]; });
         continue;
       }
       if (step.operation == Operation::kAdd && step.action != Step::Action::kLoad) {
-        each<Count>([&](int j) { values[j] += other[j]; });
+        for_each_index<Count>([&](int j) { values[j] += other[j]; });
         continue;
       }
       if (step.action != Step::Action::kApply) {
-        each<Count>([&](int j) {
+        for_each_index<Count>([&](int j) {
           const float first = other[j];
           other[j] = values[j];
           values[j] = first;
@@ -86,7 +87,7 @@ struct Program {
   /// Does nothing unless the operation `is_activation`.
   template <int Count>
   BLOCKSCALE_HD static void activate(Operation operation, float (&values)[Count]) {
-    const auto map = [&](auto function) { each<Count>([&](int j) { values[j] = function(values[j]); }); };
+    const auto map = [&](auto function) { for_each_index<Count>([&](int j) { values[j] = function(values[j]); }); };
     if (operation == Operation::kGelu) return map([](float x) { return Quick::gelu(x); });
     if (!is_activation(operation)) return;
     // One copy of the code serves the other two.
@@ -95,15 +96,11 @@ struct Program {
   }
 
  private:
-  template <int Count, class Function>
-  BLOCKSCALE_HD static void each(Function function) {
-    BLOCKSCALE_UNROLL
-    for (int j = 0; j < Count; ++j) function(j);
-  }
-
   template <int Count>
   BLOCKSCALE_HD static void apply(Operation operation, float (&first)[Count], const float (&second)[Count]) {
-    const auto map = [&](auto function) { each<Count>([&](int j) { first[j] = function(first[j], second[j]); }); };
+    const auto map = [&](auto function) {
+      for_each_index<Count>([&](int j) { first[j] = function(first[j], second[j]); });
+    };
     switch (operation) {
       case Operation::kSubtract: return map([](float a, float b) { return a - b; });
       case Operation::kDivide: return map([](float a, float b) { return divide(a, b); });
@@ -125,7 +122,7 @@ struct Program {
     for (int turn = 0; turn < Count; turn += 4) {
       float four[4] = {values[0], values[1], values[2], values[3]};
       apply_rare(operation, four);
-      each<Count>([&](int j) { values[j] = j + 4 < Count ? values[(j + 4) % Count] : four[j % 4]; });
+      for_each_index<Count>([&](int j) { values[j] = j + 4 < Count ? values[(j + 4) % Count] : four[j % 4]; });
     }
 #else
     apply_rare(operation, values);
@@ -134,7 +131,7 @@ struct Program {
 
   template <int Count>
   BLOCKSCALE_HD static void apply_rare(Operation operation, float (&values)[Count]) {
-    const auto map = [&](auto function) { each<Count>([&](int j) { values[j] = function(values[j]); }); };
+    const auto map = [&](auto function) { for_each_index<Count>([&](int j) { values[j] = function(values[j]); }); };
     switch (operation) {
       case Operation::kAbs: return map([](float x) { return fabsf(x); });
       case Operation::kSigmoid: return map([](float x) { return x != x ? x : Quick::times_sigmoid(1, x); });

@@ -28,7 +28,8 @@ constexpr std::array<uint8_t, 5> small_codes(Format format) {
 
 CallKind CallKind::of(const Problem& problem) {
   const Matrix& out = problem.output.out;
-  return {problem.device.cuda_index,  problem.x_format().value_or(problem.format()), problem.format(), out.dtype,
+  return {problem.device.cuda_index,  problem.quantized_x_format(),
+          problem.format(),           out.dtype,
           problem.groups.arrangement, !problem.groups.exist() && out.shape.batch > 1};
 }
 

@@ -150,11 +150,4 @@ BLOCKSCALE_HD Segment expand(const ScaledCodes<E>& scaled, float factor) {
   return segment;
 }
 
-/// The values of a segment, times `factor`. Past the end of the row they are zero.
-template <class E>
-BLOCKSCALE_HD Segment dequantize_segment(const QuantizedMatrix& q, Position at, float factor) {
-  if (at.col >= q.shape.cols) return {};
-  return expand<E>({load_codes<E>(q, at), q.scale<E>(at.batch, q.block_row_of(at.row), at.col / E::kBlock)}, factor);
-}
-
 }  // namespace blockscale

@@ -34,6 +34,7 @@ struct Call {
   bool has_rows;  ///< of the output, contiguous
   Arrangement arrangement;
   bool approximate;
+  bool is_batch_invariant;
   bool has_epilogue = false;
   bool is_gated = false;
   std::optional<Format> out_format;
@@ -49,7 +50,8 @@ struct Call {
         out_dtype(problem.output.out.dtype),
         has_rows(problem.transforms_output() || problem.output.out.strides.col == 1),
         arrangement(problem.groups.arrangement),
-        approximate(problem.approximate) {
+        approximate(problem.approximate),
+        is_batch_invariant(problem.is_batch_invariant) {
     if (const auto* x = std::get_if<Matrix>(&problem.x)) x_dtype = x->dtype;
     if (!problem.ending) return;
     has_epilogue = problem.ending->program.count > 0;
@@ -70,7 +72,7 @@ struct Call {
     text += " w=" + std::string(info(format).name) + "," + kStorings.at(static_cast<int>(storing));
     text += " out=" + (out_format ? std::string(info(*out_format).name) : to_string(out_dtype));
     return text + (has_rows ? "" : ",strided") + (is_gated ? " gated" : "") + (has_epilogue ? " epilogue" : "") +
-           (approximate ? " approximate" : "");
+           (approximate ? " approximate" : "") + (is_batch_invariant ? " batch_invariant" : "");
   }
 };
 

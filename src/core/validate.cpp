@@ -223,7 +223,9 @@ QuantizedMatrix to_matrix(Argument argument, const QuantizedTensor& q, bool take
   const Argument data = argument[".data"];
   const Argument scales = argument[".scales"];
   const Dims shape = logical_shape(argument, q);
-  const Storage storage = storage_for(argument, shape, q.format, q.scale_layout, groups.count);
+  // Wherever its scales are placed, a group needs no more than these.
+  const Storage storage = storage_for(argument, shape, q.format, q.scale_layout,
+                                      q.scale_offsets ? std::min(groups.count, 1) : groups.count);
   require_dtype(data, q.data, DType::kUInt8);
   require_memory(data, q.data);
   require_dtype(scales, q.scales, storage.scale_dtype);
@@ -244,14 +246,17 @@ QuantizedMatrix to_matrix(Argument argument, const QuantizedTensor& q, bool take
     }
     scale_strides = {shape.rank() > 2 ? storage.scales[-2] * storage.scales[-1] : 0, storage.scales[-1], 1};
   }
-  return {q.format,
-          q.scale_layout,
-          shape_of(argument, shape),
-          static_cast<uint8_t*>(q.data.data),
-          strides_of(data, q.data.sizes, q.data.strides),
-          q.scales.data,
-          scale_strides,
-          to_factor(argument[".tensor_scale"], q.tensor_scale, with_group_axis(shape, groups), q.data.device)};
+  QuantizedMatrix matrix{
+      q.format,
+      q.scale_layout,
+      shape_of(argument, shape),
+      static_cast<uint8_t*>(q.data.data),
+      strides_of(data, q.data.sizes, q.data.strides),
+      q.scales.data,
+      scale_strides,
+      to_factor(argument[".tensor_scale"], q.tensor_scale, with_group_axis(shape, groups), q.data.device)};
+  if (q.scale_offsets) place_scales(argument[".scale_offsets"], *q.scale_offsets, groups, q.scales, matrix);
+  return matrix;
 }
 
 PreparedMatrix to_matrix(Argument argument, const PreparedWeight& w) {

@@ -62,10 +62,6 @@ QuantizedMatrix to_quantized(const char* call, const View& codes, const OutputSc
   return matrix;
 }
 
-bool is_same(const View& a, const View& b) {
-  return a.data == b.data && a.dtype == b.dtype && a.sizes == b.sizes && a.strides == b.strides;
-}
-
 }  // namespace
 
 void add_output(Problem& problem, const char* call, const View& out, const Dims& shape, const LinearOptions& options) {
@@ -115,7 +111,7 @@ void require_outputs_apart(const char* call, const Inputs& inputs, const View& o
   const Argument argument{call, "out"};
   inputs.require_apart_from(argument, out, [&](const View& input) {
     const bool is_aux = std::ranges::any_of(options.aux, [&](const View& aux) { return &aux == &input; });
-    return is_aux && is_same(input, out);
+    return is_aux && input == out;
   });
   if (options.out_scales) inputs.require_apart_from(argument[".scales"], options.out_scales->scales);
 }

@@ -31,9 +31,11 @@ bool can_stream(const QuantizedMatrix& w) {
 
 Fp8Source fp8_source(const Problem& problem) {
   if (problem.w_shape().cols > kMostFp8Cols) return Fp8Source::kNone;
-  if (problem.approximate && problem.format() == Format::kNvfp4) return Fp8Source::kFolded;
+  // How a row is folded depends on the rows beside it.
+  const bool may_fold = !problem.is_batch_invariant;
+  if (may_fold && problem.approximate && problem.format() == Format::kNvfp4) return Fp8Source::kFolded;
   if (order_for(problem.format(), problem.x_format()) != Order::k8Bit) return Fp8Source::kNone;
-  if (is_foldable(problem.x_format())) return Fp8Source::kFolded;
+  if (is_foldable(problem.x_format())) return may_fold ? Fp8Source::kFolded : Fp8Source::kNone;
   const auto* q = std::get_if<QuantizedMatrix>(&problem.x);
   return q != nullptr && has_fp8_boxes(*q) ? Fp8Source::kInPlace : Fp8Source::kCopied;
 }
@@ -97,6 +99,11 @@ Workload workload_of(const Problem& problem) {
                 .arrangement = problem.groups.arrangement,
                 .expected_rows = problem.expected_rows,
                 .ending = kind_of(problem)};
+  if (problem.is_batch_invariant) {
+    work.is_batch_invariant = true;
+    work.w_matrices = problem.w_shape().batch;
+    work.has_tensor_scales = !problem.output.row_scale.is_one() || !problem.output.column_scale.is_one();
+  }
   if (problem.groups.are_along_k()) {
     work.prepared = std::nullopt;
     work.has_fp8_boxes = info(work.format).is_blockwise();

@@ -31,8 +31,10 @@ std::string configuration_of(const cpu::Kernels& kernels) {
          (kernels.int8 != nullptr ? ", int8" : "");
 }
 
-/// Empty if there is none that this CPU can run.
+/// Empty if there is none that this CPU can run. A winner is for one size of batch, and each algorithm has its own
+/// bits.
 std::string winner_for(const Problem& problem) {
+  if (problem.is_batch_invariant) return {};
   std::string tuned = tuned_algorithm(problem);
   if (tuned.empty()) return tuned;
   const std::vector<std::string> names = algorithm_names();

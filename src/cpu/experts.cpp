@@ -26,6 +26,7 @@ std::vector<Problem> dense_parts(const Problem& problem) {
     const Range rows = group.is_along_k ? Range{0, out.rows} : Range{group.extent.first, group.extent.count};
     if (rows.count == 0) return;
     Problem& part = parts.emplace_back();
+    part.is_batch_invariant = problem.is_batch_invariant;
     part.output = problem.output.slice(matrix, rows, {0, out.cols});
     if (problem.fused) {
       const Floats& x = part.fused.emplace(view_of(*problem.fused, group));

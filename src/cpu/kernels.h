@@ -34,9 +34,10 @@ struct Tile {
   Range cols;
   PackedRows x;
   Range tokens;
-  float* sums;      ///< as [token][kTileCols]
-  float* carried;   ///< as much room again
-  uint8_t* doubts;  ///< for each of `kTileCols` rows of w
+  float* sums;              ///< as [token][kTileCols]
+  float* carried;           ///< as much room again
+  uint8_t* doubts;          ///< for each of `kTileCols` rows of w
+  bool is_batch_invariant;  ///< it takes the loop for many tokens, however few it has
 };
 
 /// One arithmetic.

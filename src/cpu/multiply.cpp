@@ -27,7 +27,7 @@ struct Method {
     if (kernels == nullptr) return {};
     const auto is_fp4 = [](Format format) { return info(format).codes_per_byte == 2; };
     const std::optional<Format> x_format = problem.x_format();
-    const bool streams = problem.output.out.shape.rows <= kStreamTokens;
+    const bool streams = problem.output.out.shape.rows <= kStreamTokens && !problem.is_batch_invariant;
     const bool fits_bf16 = x_format || std::get<Matrix>(problem.x).dtype == DType::kBFloat16;
     Method method{kernels->fp32, x_format && info(*x_format).is_blockwise() ? 1 : 0};
     if (kernels->int8 != nullptr && x_format && is_fp4(*x_format) && is_fp4(problem.format()) && !streams) {
@@ -125,8 +125,8 @@ struct Slab {
     auto* sums = reinterpret_cast<float*>(scratch.reserve(2 * tokens.count * kTileCols * sizeof(float)));
     uint8_t doubts[kTileCols] = {};
     const Shape w = problem->w_shape();
-    method.multiplier->multiply(
-        {&problem->w, w.batch == 1 ? 0 : batch, cols, packed, tokens, sums, sums + tokens.count * kTileCols, doubts});
+    method.multiplier->multiply({&problem->w, w.batch == 1 ? 0 : batch, cols, packed, tokens, sums,
+                                 sums + tokens.count * kTileCols, doubts, problem->is_batch_invariant});
     kernels->converters->finish(problem->output, region, sums);
 
     const uint8_t* x_doubts = packed.doubts + tokens.first;

@@ -104,7 +104,8 @@ struct DeviceEnding : Ending {
       case Format::kMxfp4: return quantize<Mxfp4, Format::kMxfp4>(at, exists, segment);
       case Format::kMxfp8: return quantize<Mxfp8, Format::kMxfp8>(at, exists, segment);
       case Format::kMxfp8E5m2: return quantize<Mxfp8E5m2, Format::kMxfp8E5m2>(at, exists, segment);
-      default: return quantize<Blockwise, Format::kFp8_1x128>(at, exists, segment);
+      case Format::kFp8_1x128:
+      case Format::kFp8_128x128: return quantize<Blockwise, Format::kFp8_1x128>(at, exists, segment);
     }
   }
 

@@ -10,6 +10,9 @@ __device__ inline void prefetch_to_l2(const void* address) { asm volatile("prefe
 
 __device__ inline void prefetch_to_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 
+/// Adding it changes no bit, so a path that skips the addition agrees with one that does not.
+constexpr float kNoBias = -0.0F;
+
 /// What all the outputs of one column share, which includes a row scale that is the same for every row. Kernels load it
 /// before their main loop, which hides the latency.
 struct alignas(8) Column {
@@ -37,13 +40,14 @@ struct alignas(8) Column {
   __device__ static Column load(const Output& output, int batch, int n) {
     if (n >= output.out.shape.cols) return {0, 0};
     const float scale = output.column_scale.at(batch, n);
-    const float alpha =
-        output.alpha.at(batch, 0) * (output.row_scale.varies_by_row() ? 1 : output.row_scale.at(batch, 0));
-    const float bias = output.bias.data != nullptr && !output.has_row_bias() ? output.bias.load(batch, 0, n) : 0;
+    const float alpha = output.alpha.at(batch, 0) * (output.scales_each_row() ? 1 : output.row_scale.at(batch, 0));
+    const float bias = output.bias.data != nullptr && !output.has_row_bias() ? output.bias.load(batch, 0, n) : kNoBias;
     return {scale * alpha, bias};
   }
 
   __device__ float apply(float sum) const { return fmaf(sum, scale, bias); }
+  /// With the same for the sum's token. At most one of the two has a bias.
+  __device__ float apply(float sum, Column token) const { return fmaf(sum * token.scale, scale, bias + token.bias); }
 };
 
 __device__ inline float4 add(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
@@ -51,7 +55,7 @@ __device__ inline float4 add(float4 a, float4 b) { return {a.x + b.x, a.y + b.y,
 /// The scales of tokens `m` and `m + 1` that a `Column` does not hold. None is read from token `end` on.
 __device__ inline float2 token_scales(const Output& output, int batch, int m, int end) {
   const Factor& scale = output.row_scale;
-  if (!scale.varies_by_row()) return {1, 1};
+  if (!output.scales_each_row()) return {1, 1};
   return {scale.at(batch, min(m, end - 1)), scale.at(batch, min(m + 1, end - 1))};
 }
 
@@ -72,14 +76,13 @@ template <int Count>
 __device__ __forceinline__ void gate_words(Gating gating, DType dtype, const uint32_t (&gate)[Count],
                                            uint32_t (&up)[Count]) {
   float values[2][2 * Count];
-  const auto for_each_word = [&](auto function) {
-#pragma unroll
-    for (int i = 0; i < Count; ++i) function(i);
-  };
   const auto widen = [&]<class T>(T) {
-    for_each_word([&](int i) { T::decode_word(gate[i], values[0] + 2 * i), T::decode_word(up[i], values[1] + 2 * i); });
+    for_each_index<Count>(
+        [&](int i) { T::decode_word(gate[i], values[0] + 2 * i), T::decode_word(up[i], values[1] + 2 * i); });
   };
-  const auto narrow = [&]<class T>(T) { for_each_word([&](int i) { up[i] = T::encode_word(values[1] + 2 * i); }); };
+  const auto narrow = [&]<class T>(T) {
+    for_each_index<Count>([&](int i) { up[i] = T::encode_word(values[1] + 2 * i); });
+  };
   dtype == DType::kBFloat16 ? widen(BFloat16{}) : widen(Float16{});
   gating.apply(values[0], values[1]);
   dtype == DType::kBFloat16 ? narrow(BFloat16{}) : narrow(Float16{});
@@ -113,11 +116,9 @@ class RowPairWriter {
     if (output_.varies_by_row()) [[unlikely]] {
 #pragma unroll
       for (int i = 0; i < 2 && i < rows_left; ++i) {
-        const Factor& scale = output_.row_scale;
-        const float own = scale.varies_by_row() ? scale.at(batch_, m + i) : 1;
-        const float bias = output_.has_row_bias() ? output_.bias.load(batch_, m + i, 0) : 0;
-        for (int half = 0; half < 2; ++half)
-          values[2 * half + i] = columns[half].apply(values[2 * half + i] * own) + bias;
+        const Column token{output_.scales_each_row() ? output_.row_scale.at(batch_, m + i) : 1,
+                           output_.has_row_bias() ? output_.bias.load(batch_, m + i, 0) : kNoBias};
+        for (int half = 0; half < 2; ++half) values[2 * half + i] = columns[half].apply(values[2 * half + i], token);
       }
     } else {
 #pragma unroll

@@ -30,7 +30,7 @@ struct Finish {
   __device__ Segment scaled(Position at) const {
     Segment segment = sums.data != nullptr ? load_segment(sums, at) : Segment{};
     if (output.is_bare()) return segment;
-    const float own = output.row_scale.varies_by_row() ? output.row_scale.at(at.batch, at.row) : 1;
+    const float own = output.scales_each_row() ? output.row_scale.at(at.batch, at.row) : 1;
 #pragma unroll
     for (int i = 0; i < kSegment; ++i)
       segment.value[i] = Column::load(output, at.batch, at.col + i).apply(segment.value[i] * own);

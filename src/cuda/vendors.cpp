@@ -21,7 +21,7 @@ bool has_kind(const Problem& problem) {
 }  // namespace
 
 bool prefers_native(const Problem& problem, const Gpu& gpu) {
-  if (gpu.capability < kBlackwell || !has_kind(problem)) return false;
+  if (gpu.capability < kBlackwell || !has_kind(problem) || problem.is_batch_invariant) return false;
   if (std::holds_alternative<QuantizedMatrix>(problem.w)) return true;
   const int64_t rows =
       problem.groups.exist() ? problem.expected_rows / problem.groups.count : problem.output.out.shape.rows;
@@ -36,7 +36,7 @@ VendorKernels Vendors::ask(const Problem& problem, const Gpu& gpu, std::string_v
   VendorKernels found;
   for (const Vendor* vendor : vendors_) {
     if (!name.empty() && name != vendor->name()) continue;
-    std::string reason = vendor->objection(problem, gpu);
+    std::string reason = problem.is_batch_invariant ? "it is not batch-invariant" : vendor->objection(problem, gpu);
     if (reason.empty()) {
       std::vector<Offer> offers = vendor->offers(problem, gpu);
       if (offers.empty()) reason = "it found no kernel for this call";

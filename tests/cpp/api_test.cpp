@@ -41,6 +41,19 @@ TEST_F(Api, ScalesChangeLayoutIntoAnotherBuffer) {
   EXPECT_EQ(std::ranges::count(tiles, 0), 512 - 5 * 4);
 }
 
+TEST_F(Api, OutputsLieApartFromEachOtherAndFromTheTensorScale) {
+  QuantizedTensor overlapping = q;
+  overlapping.scales = bytes_of(codes, {5, 4});
+  EXPECT_THROW(quantize(x, overlapping), ValueError);
+  overlapping = q;
+  overlapping.tensor_scale = View::contiguous(codes.data(), DType::kFloat32, {1});
+  EXPECT_THROW(quantize_from({x}, overlapping, {.derives_tensor_scale = true}), ValueError);
+  EXPECT_EQ(std::ranges::count(codes, kPoison), codes.size());
+
+  q.tensor_scale = View::contiguous(values.data(), DType::kFloat32, {1});
+  EXPECT_THROW(dequantize(q, x), ValueError);
+}
+
 TEST_F(Api, GateAndUpMustAgree) {
   EXPECT_THROW(quantize(Gate::kSilu, x, View::contiguous(values.data(), DType::kFloat32, {4, 64}), q), ValueError);
   EXPECT_THROW(quantize(Gate::kSilu, x, View::contiguous(values.data(), DType::kFloat16, {5, 64}), q), TypeError);

@@ -142,7 +142,8 @@ TEST(CpuKernels, DequantizeAsExpandDoes) {
       with_encoding(format, [&]<class E>(E) {
         for (Position at{}; at.row < shape.rows; ++at.row) {
           for (at.col = 0; at.col < shape.cols; at.col += kSegment) {
-            store_segment(expected.matrix, at, dequantize_segment<E>(q.matrix, at, 0.003F));
+            const auto scale = q.matrix.scale<E>(0, q.matrix.block_row_of(at.row), at.col / E::kBlock);
+            store_segment(expected.matrix, at, expand<E>({load_codes<E>(q.matrix, at), scale}, 0.003F));
           }
         }
       });

@@ -6,6 +6,8 @@
 #include <random>
 #include <set>
 
+#include "core/invariance.h"
+
 namespace blockscale {
 namespace {
 
@@ -93,6 +95,32 @@ TEST(Planner, EveryCandidateCanBeLaunched) {
       for (const Algorithm& algorithm : found) {
         EXPECT_TRUE(names.insert(algorithm.name()).second) << algorithm.name();
         expect_launchable(work, algorithm, gpu);
+      }
+    }
+  }
+}
+
+TEST(Planner, BatchInvariantCallsAddUpKInOneOrder) {
+  std::mt19937 random(2);  // NOLINT(bugprone-random-generator-seed): the same cases on every run
+  for (int i = 0; i < 400 && !HasFailure(); ++i) {
+    Workload work = random_workload(random);
+    if (work.arrangement == Arrangement::kAlongK || work.fp8_x == Fp8Source::kFolded) continue;
+    work.is_batch_invariant = true;
+    work.w_matrices = work.is_grouped() ? work.batch : 1;
+    for (const Gpu& gpu : {kH100Sxm, kSmallSlice, kA100, kRtx3090}) {
+      std::set<SumOrder> orders;
+      for (const int64_t rows : {1, 16, 17, 100, 129, 1000, 70000}) {
+        SCOPED_TRACE(testing::Message() << "case " << i << " with " << rows << " rows on " << gpu.sms << " SMs");
+        work.m = work.expected_rows = rows;
+        work.stages_x = work.terms > 1 || random() % 2 == 0;
+        const std::vector<Algorithm> found = candidates(work, gpu);
+        ASSERT_FALSE(found.empty());
+        for (const Algorithm& algorithm : found) {
+          EXPECT_TRUE(algorithm.kernel != Kernel::kStream && !algorithm.folds_w);
+          expect_launchable(work, algorithm, gpu);
+          orders.insert(SumOrder::of(algorithm));
+        }
+        EXPECT_EQ(orders.size(), 1);
       }
     }
   }

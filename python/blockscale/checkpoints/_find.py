@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from .._formats import BLOCKS, FLOAT_DTYPES
+from .._formats import BLOCKS, FLOAT_DTYPES, ceil_div
 from ._conventions import Convention, Scheme
 from ._layer import E8M0, Layer, scale_grid
 from ._limits import LARGEST_EXTENT, require_at_most
@@ -96,7 +96,7 @@ def _module_layer(prefix: str, members: list[str], tensors: Mapping[str, Tensor]
         swizzled = convention.name == "comfyui" or (convention.name == "modelopt-swizzled" and format == "nvfp4")
         rows, columns = scale_grid(format, shape)
         if format == "nvfp4" and declared and declared.block == (1, 32):
-            columns = -(-columns // 2)
+            columns = ceil_div(columns, 2)
         needed = (rows + -rows % 128, columns + -columns % 4) if swizzled else (rows, columns)
         require_shape(
             parts["scales"],

@@ -146,7 +146,6 @@ class Experts(QuantizedModule):
         if x.dim() > 2:
             rows = [tensor.flatten(0, -2) for tensor in (x, ids, weights)]
             return self._run(rows[0], rows[1], rows[2], biases, out_dtype).view(x.shape)
-        invariance: dict[str, Any] = {"batch_invariant": True} if self.batch_invariant else {}
         return moe(
             x,
             self._weights["gate_up"].get(),
@@ -162,7 +161,7 @@ class Experts(QuantizedModule):
             down_activation_scale=self.down_activation_scale,
             approximate=self.approximate,
             out_dtype=out_dtype,
-            **invariance,
+            batch_invariant=self.batch_invariant,
         )
 
     def extra_repr(self) -> str:

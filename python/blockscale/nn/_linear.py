@@ -121,7 +121,6 @@ class Linear(QuantizedModule, torch.nn.Linear):
         return self._run(x, self.bias, self.activation_scale, None)
 
     def _run(self, x: Tensor, bias: Tensor | None, scale: Tensor | None, out_dtype: torch.dtype | None) -> Tensor:
-        invariance: dict[str, Any] = {"batch_invariant": True} if self.batch_invariant else {}
         y: Tensor = linear(
             x,
             self._weights["weight"].get(),
@@ -130,7 +129,7 @@ class Linear(QuantizedModule, torch.nn.Linear):
             activation_scale=scale,
             approximate=self.approximate,
             out_dtype=out_dtype,
-            **invariance,
+            batch_invariant=self.batch_invariant,
         )
         return y
 

@@ -34,6 +34,8 @@ class TileLoop {
     constexpr int kBlocks = kAtomCols / E::kBlock;
     if constexpr (Math::kIsInteger) {
       tile_.x.blocks > kBlocks ? through_panels<kAtomCols / Nvfp4::kBlock>() : through_panels<kBlocks>();
+    } else if (tile_.is_batch_invariant) {
+      through_panels<1>();
     } else {
       // One strip of an N-major weight is only a quarter of each cache line.
       const auto* q = std::get_if<QuantizedMatrix>(tile_.w);

@@ -77,7 +77,7 @@ __device__ __forceinline__ void end_tile(const WgmmaBlock<Config>& block, Ring& 
   };
 
   const ExchangeLayout<Config> layout{ways, params.split};
-  Column pair[2] = {columns[lane / 4], columns[lane / 4 + 8]};
+  const Column pair[2] = {columns[lane / 4], columns[lane / 4 + 8]};
   if (exchanges) {
     const Exchange<Config> exchange(x.data, block.header.arrived, warp, ways, params.split, end - tile.first_token,
                                     false);
@@ -120,7 +120,7 @@ __device__ __forceinline__ void end_swapped_tile(const WgmmaBlock<Config>& block
   constexpr int kSlabBytes = 8 * Staging::kTokenBytes;
   const auto& params = block.params;
   const int lane = threadIdx.x % 32;
-  Column pair[2] = {columns[lane / 4], columns[lane / 4 + 8]};
+  const Column pair[2] = {columns[lane / 4], columns[lane / 4 + 8]};
   apply_columns<Config>(own.sums, pair, params, tile, params.gate_tokens);
   const Loan<Config> loan(x, warp / 4, params.groups);
   uint8_t* slabs = loan.stage(warp / 4) + warp % 4 * (kStrips / 4) * kSlabBytes;

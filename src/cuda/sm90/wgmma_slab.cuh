@@ -8,9 +8,9 @@
 
 namespace blockscale::gpu {
 
-/// Applies the scale of each token, and in a swapped tile its bias, which must follow the scales of `pair`.
+/// Applies `pair` with the scale of each token, and in a swapped tile its bias.
 template <class Config, int Tokens = Config::kTokens>
-__device__ __forceinline__ void apply_tokens(float (&sums)[Tokens / 2], Column (&pair)[2], const Output& output,
+__device__ __forceinline__ void apply_tokens(float (&sums)[Tokens / 2], const Column (&pair)[2], const Output& output,
                                              Tile tile, int gate_tokens) {
   const Matrix& bias = output.bias;
   constexpr int kLoads = ceil_div(Tokens, 32);
@@ -24,7 +24,7 @@ __device__ __forceinline__ void apply_tokens(float (&sums)[Tokens / 2], Column (
   Column tokens[kLoads];
 #pragma unroll
   for (int i = 0; i < kLoads; ++i)
-    tokens[i] = {output.row_scale.varies_by_row() ? output.row_scale.at(tile.batch, token(i)) : 1, 0};
+    tokens[i] = {output.scales_each_row() ? output.row_scale.at(tile.batch, token(i)) : 1, kNoBias};
   if (Config::kRagged != Ragged::kTokens && output.has_row_bias()) {
     with_float_type(bias.dtype, [&]<class T>(T) {
       using Bits = std::conditional_t<T::kBits == 32, uint32_t, uint16_t>;
@@ -40,17 +40,16 @@ __device__ __forceinline__ void apply_tokens(float (&sums)[Tokens / 2], Column (
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float& sum = sums[i / 2 * 4 + 2 * half + i % 2];
-      sum = fmaf(sum * own.scale, pair[half].scale, own.bias);
+      sum = pair[half].apply(sum, own);
     }
   }
-  pair[0].scale = pair[1].scale = 1;
 }
 
 template <class Config>
-__device__ __forceinline__ void apply_columns(float (&sums)[Config::kSums], Column (&pair)[2],
+__device__ __forceinline__ void apply_columns(float (&sums)[Config::kSums], const Column (&pair)[2],
                                               const WgmmaParams& params, Tile tile, int gate_tokens = 0) {
   if (params.applies_tokens) [[unlikely]]
-    apply_tokens<Config>(sums, pair, params.output, tile, gate_tokens);
+    return apply_tokens<Config>(sums, pair, params.output, tile, gate_tokens);
 #pragma unroll
   for (int i = 0; i < Config::kSums; ++i) sums[i] = pair[i / 2 % 2].apply(sums[i]);
 }

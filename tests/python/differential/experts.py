@@ -99,6 +99,8 @@ def moe(case):
     placed |= {name: buffers.input(name, value) for name, value in call.items() if name not in placed}
     out_dtype = draw.pick(dtype, torch.float32, draw_dtype(draw))
     placed |= case.output((tokens, hidden), out_dtype, dtype)
+    placed["batch_invariant"] = draw.chance(0.15)
+    draw.note(batch_invariant=placed["batch_invariant"])
     if draw.chance(0.5):
         placed["workspace"] = buffers.workspace(bs.moe_workspace_bytes(**placed))
     y = case.call(bs.moe, **placed)

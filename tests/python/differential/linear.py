@@ -189,6 +189,9 @@ class Linear:
         else:
             self.keywords |= case.output(self.out_shape, dtype, default)
         aux = self._aux(dtype) if self.epilogue else None
+        if self.keywords.get("activations") != "fp8_128x128" and draw.chance(0.15):
+            self.keywords["batch_invariant"] = True
+            draw.note(batch_invariant=True)
         self._algorithm(x, w)
         y = case.call(bs.grouped_linear if groups else bs.linear, x, w, **self.keywords)
 
