@@ -157,6 +157,34 @@ def test_grouped_product(device, counts, spare_tiles):
     same(y[:total], torch.cat([alpha * x @ w.T for alpha, x, w in parts]).half())
 
 
+def test_groups_may_lie_apart(device):
+    n, k, counts, starts, scale_starts = 136, 256, [3, 0, 130, 5], [2, 9, 9, 150], [256, 384, 520, 1024]
+    a, b = small_integers((160, k), "nvfp4", device), small_integers((4, n, k), "nvfp4", device)
+    a_scales = torch.full((1200, k // 16), 0xFF, dtype=torch.uint8, device=device)
+    for count, start, scale_start in zip(counts, starts, scale_starts, strict=True):
+        if count:
+            tiles = swizzle(a.scales[start : start + count], 0xFF).view(-1, k // 16)
+            a_scales[scale_start : scale_start + len(tiles)] = tiles
+    bounds = {"expert_offsets": starts, "blockscale_offsets": scale_starts}
+    params = group_params(counts, n, k, device) | {name: torch.tensor(v, device=device) for name, v in bounds.items()}
+    alphas = torch.ones(4, device=device)
+    y = sglang.cutlass_fp4_group_mm(a.data, b.data, a_scales, swizzle(b.scales), alphas, torch.float16, params)
+    for count, start, w in zip(counts, starts, values(b), strict=True):
+        same(y[start : start + count], (values(a)[start : start + count] @ w.T).half())
+
+
+def test_quantizer_puts_scales_where_it_is_told(device):
+    x, g = uneven(sum(COUNTS), 128).to(device), torch.ones(4, device=device)
+    offsets, packed = routing(COUNTS, device)
+    spread = 3 * packed + 128
+    (data, scales), (same_data, moved) = (
+        sglang.scaled_fp4_experts_quant(x, g, offsets, s, 1) for s in (packed, spread)
+    )
+    same(same_data, data)
+    for start, end, to in zip(packed.tolist(), packed[1:].tolist(), spread.tolist(), strict=False):
+        same(moved.view(torch.uint8)[to : to + end - start], scales.view(torch.uint8)[start:end])
+
+
 @pytest.mark.parametrize(("m", "n", "k"), [(0, 128, 128), (1, 256, 384), (133, 384, 256), (5, 192, 144)])
 def test_blockwise_product(device, m, n, k):
     a, b = small_integers((m, k), "fp8_1x128", device), small_integers((n, k), "fp8_128x128", device, steps=4)
@@ -246,7 +274,7 @@ def test_errors_name_the_entry_point_and_its_argument():
     refused(TypeError, "out_dtype must be", mm, a, a, scales, scales, g[0], torch.float64)
 
     packed = sglang.scaled_fp4_experts_quant
-    refused(ValueError, "blockscale_offsets must be [0, 128, 128, 384, 512]", packed, x, g, offsets, offsets, 1)
+    refused(ValueError, "blockscale_offsets must leave each group whole tiles", packed, x, g, offsets, offsets, 1)
     refused(ValueError, "expert_map must have shape [276]", packed, x, g, offsets, scale_offsets, 2, offsets)
     refused(ValueError, "expert_offsets must be from 0 to 100", packed, x[:100], g, offsets, scale_offsets, 1)
     refused(ValueError, "mask must be from 0 to 138", sglang.scaled_fp4_grouped_quant, x[None], g[0], offsets[-1:] + 1)
@@ -255,10 +283,12 @@ def test_errors_name_the_entry_point_and_its_argument():
     a, a_scales = packed(x, g, offsets, scale_offsets, 1)
     b, params = small_integers((4, 128, 64), "nvfp4", "cpu"), group_params(COUNTS, 128, 64, "cpu")
     for message, given_scales, changes in (
-        ("a_blockscale must hold 2048 scales", a_scales[:384], {}),
+        ("blockscale_offsets must keep each group within the 1536 scales", a_scales[:384], {}),
         ("expert_offsets must have shape [4]", a_scales, {"expert_offsets": offsets}),
-        ("blockscale_offsets must be", a_scales, {"blockscale_offsets": offsets[:-1]}),
-        ("problem_sizes must be", a_scales, {"expert_offsets": torch.tensor([0, 4, 4, 133])}),
+        ("blockscale_offsets must leave each group whole tiles", a_scales, {"blockscale_offsets": offsets[:-1]}),
+        ("blockscale_offsets must start each", a_scales, {"blockscale_offsets": scale_offsets + 4}),
+        ("expert_offsets must start groups that follow", a_scales, {"expert_offsets": torch.tensor([0, 4, 4, 133])}),
+        ("problem_sizes must have an N of 128", a_scales, {"problem_sizes": params["problem_sizes"] // 2}),
     ):
         operands = a, b.data, given_scales, swizzle(b.scales)
         refused(ValueError, message, sglang.cutlass_fp4_group_mm, *operands, g, half, params | changes)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._checks import refuse_type, require_tensor
 from .._formats import FORMATS, format_id, layout_id
-from .._native import QUANTIZED, native
+from .._native import PLACED, QUANTIZED, native
 from .._operands import handed, new_workspace, writable, written
 from .._ops import is_traced
 
@@ -27,7 +27,6 @@ E2M1, E4M3, E8M0, BYTE = torch.float4_e2m1fn_x2, torch.float8_e4m3fn, torch.floa
 
 _LIBRARY = torch.library.Library("blockscale", "FRAGMENT")
 _linear, _grouped_linear, _quantize = native.linear, native.grouped_linear, native.quantize
-_WORKSPACE = 21  # Its position among the arguments of `linear`.
 
 
 def refuse(names: str, name: str, needed: str, got: object) -> NoReturn:
@@ -111,8 +110,12 @@ def multiply(
     offsets: Tensor | None,
     epilogue: Sequence[int],
     aux: Sequence[Tensor],
+    placement: Sequence[Tensor],
 ) -> None:
-    """`linear`, `grouped_linear` or `grouped_wgrad`. `kinds` are the format and scale layout of x, and then of w."""
+    """`linear`, `grouped_linear` or `grouped_wgrad`. `kinds` are the format and scale layout of x, and then of w.
+
+    A `placement` has the row where each group's scales start, and each group's rows. `offsets` then has no end.
+    """
     x_format, x_layout, w_format, w_layout = kinds
     result = writable("linear", out, None)
     if w_layout == SPACED_K:
@@ -122,19 +125,17 @@ def multiply(
         )  # fmt: skip
         native.grouped_wgrad(*operands, new_workspace(native.grouped_wgrad_workspace_bytes(*operands), x.device))
     else:
-        arguments: list[object] = [
-            QUANTIZED, x, x_scales, x_format, None, x_layout, offsets,
+        arguments = (
+            PLACED if placement else QUANTIZED, x, x_scales, x_format, None, x_layout, offsets, *placement,
             QUANTIZED, w, w_scales, w_format, None, w_layout, None,
-            result, None, None, None if alpha is None else handed("linear", "alpha", alpha), None, None, False, None,
-        ]  # fmt: skip
+            result, None, None, None if alpha is None else handed("linear", "alpha", alpha), None, None, False, False,
+        )  # fmt: skip
+        rest: tuple[object, ...] = () if offsets is None else (offsets, None, 0)
         if epilogue:
-            arguments += (offsets, None, 0, None, None, None, epilogue, *aux)
-        elif offsets is not None:
-            arguments += (offsets, None, 0)
+            rest = (offsets, None, 0, None, None, None, epilogue, *aux)
         function = _linear if offsets is None else _grouped_linear
-        if missing_bytes := function(*arguments):
-            arguments[_WORKSPACE] = new_workspace(missing_bytes, x.device)
-            function(*arguments)
+        if missing_bytes := function(*arguments, None, *rest):
+            function(*arguments, new_workspace(missing_bytes, x.device), *rest)
     written(out, result)
 
 
@@ -152,10 +153,12 @@ def quantize(
     offsets: Tensor | None,
     counts: Tensor | None,
     rows: Tensor | None,
+    scale_offsets: Tensor | None,
 ) -> None:
     """With `up` it quantizes `silu(x) * up`."""
     floats = (x.resolve_neg(), None if up is None else up.resolve_neg(), "silu", None, rows, counts)
-    _quantize(*floats, QUANTIZED, data, scales, format, tensor_scale, layout, offsets, rounding, False)
+    kind, placement = (QUANTIZED, ()) if scale_offsets is None else (PLACED, (scale_offsets, None))
+    _quantize(*floats, kind, data, scales, format, tensor_scale, layout, offsets, *placement, rounding, False)
 
 
 @_operator("out")

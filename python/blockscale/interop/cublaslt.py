@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .._checks import refuse_type
-from .._formats import DTYPES
+from .._formats import DTYPES, ceil_div
 from .._native import BUILD, QUANTIZED, native
 from .._operands import handed, new_workspace, written
 from ._calls import BYTE, FORMAT, LINEAR, SWIZZLED, TILE_COLUMNS, TILE_ROWS, _operator, _renamed, refuse, shape_of
@@ -68,7 +68,7 @@ def _operand(names: str, side: str, data: Tensor, scales: Tensor, format: str, b
         return QUANTIZED, data, scales, FORMAT[format], None, LINEAR, None
     if scales.element_size() != 1:
         refuse_type(names.split()[0], side + "_block_scale", "of a one-byte dtype", scales.dtype)
-    needed = -(-rows // TILE_ROWS) * -(-columns // (block * TILE_COLUMNS)) * TILE_ROWS * TILE_COLUMNS
+    needed = ceil_div(rows, TILE_ROWS) * ceil_div(columns, block * TILE_COLUMNS) * TILE_ROWS * TILE_COLUMNS
     if scales.numel() > needed and scales.is_contiguous():
         scales = scales.view(-1)[:needed]
     return QUANTIZED, data, scales, FORMAT[format], None, SWIZZLED, None
@@ -134,7 +134,7 @@ def _own_entry(config: Sequence[int | None], name: str, objection: str = "") -> 
 def _own_arguments(call: tuple[Any, ...], name: str | None, workspace: Tensor | None = None) -> tuple[Any, ...]:
     """Those of `linear`, from the operands followed by the output, alpha and beta."""
     output, alpha, beta = call[-3:]
-    options = (name, None, alpha, None, None, False, workspace)
+    options = (name, None, alpha, None, None, False, False, workspace)
     return (*call[:-2], *options, None, None, 0, None, None, None, _ACCUMULATE, output, beta)
 
 

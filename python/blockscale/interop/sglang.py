@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
@@ -46,6 +45,7 @@ _BLOCKWISE = (FORMAT["fp8_1x128"], LINEAR, FORMAT["fp8_128x128"], LINEAR)
 _QUANTIZER = (
     " x=input_tensor gate=input_tensor q.tensor_scale=input_global_scale tensor_scale=input_global_scale"
     " q.offsets=expert_offsets offsets=expert_offsets rows=expert_map counts=mask"
+    " q.scale_offsets=blockscale_offsets scale_offsets=blockscale_offsets"
 )
 
 
@@ -68,7 +68,7 @@ def fp8_blockwise_scaled_mm(
     require_codes(names, "mat_b", mat_b, E4M3)
     x_scales, w_scales = _fp32_scales(names, "scales_a", scales_a), _fp32_scales(names, "scales_b", scales_b)
     out = mat_a.new_empty(m, n, dtype=out_dtype)
-    multiply(names, _BLOCKWISE, mat_a, x_scales, mat_b.t(), w_scales.t(), out, None, None, (), ())
+    multiply(names, _BLOCKWISE, mat_a, x_scales, mat_b.t(), w_scales.t(), out, None, None, (), (), ())
     return out
 
 
@@ -83,7 +83,7 @@ def cutlass_scaled_fp4_mm(
     require_codes(names, "block_scale_a", block_scale_a, E4M3)
     require_codes(names, "block_scale_b", block_scale_b, E4M3)
     out = a.new_empty(m, n, dtype=out_dtype)
-    multiply(names, _DENSE, a, block_scale_a, b, block_scale_b, out, alpha, None, (), ())
+    multiply(names, _DENSE, a, block_scale_a, b, block_scale_b, out, alpha, None, (), (), ())
     return out
 
 
@@ -102,7 +102,8 @@ def cutlass_fp4_group_mm(
     """
     names = (
         "cutlass_fp4_group_mm x=a_fp4 x.scales=a_blockscale w=b_fp4 w.scales=b_blockscale out=out_dtype alpha=alphas"
-        " x.offsets=expert_offsets offsets=expert_offsets"
+        " x.offsets=expert_offsets offsets=expert_offsets counts=problem_sizes x.scale_offsets=blockscale_offsets"
+        " scale_offsets=blockscale_offsets"
     )
     rows, half_k = shape_of(names, "a_fp4", a_fp4, 2, 2)
     experts, n, _ = shape_of(names, "b_fp4", b_fp4, 3, 3)
@@ -110,28 +111,22 @@ def cutlass_fp4_group_mm(
     require_codes(names, "b_fp4", b_fp4, E2M1)
     require_codes(names, "a_blockscale", a_blockscale, E4M3)
     require_codes(names, "b_blockscale", b_blockscale, E4M3)
-    starts, sizes = params["expert_offsets"], params["problem_sizes"]
-    for name, tensor, needed in (("expert_offsets", starts, (experts,)), ("problem_sizes", sizes, (experts, 3))):
-        if shape_of(names, name, tensor) != needed:
-            refuse(names, name, f"have shape {list(needed)} for {experts} experts", list(tensor.shape))
-    offsets = torch.cat((starts, (starts + sizes.select(1, 0))[-1:]))
-
-    columns = _scale_columns(names, "a_fp4", 2 * half_k)
-    if a_fp4.is_cpu and not is_recorded():
-        bounds = offsets.tolist()
-        needed_sizes = [[end - start, n, 2 * half_k] for start, end in pairwise(bounds)]
-        if sizes.tolist() != needed_sizes:
-            refuse(names, "problem_sizes", f"be {needed_sizes}, as the offsets and operands say", sizes.tolist())
-        used = columns * _require_packed(names, bounds, params["blockscale_offsets"], experts)
-        if a_blockscale.numel() < used:
-            refuse(names, "a_blockscale", f"hold {used} scales", a_blockscale.numel())
-    # The library wants room for any routing, and callers may allocate for theirs alone. What is added is NaN.
-    if (missing := _packed_rows(rows, experts) * columns - a_blockscale.numel()) > 0:
+    starts, sizes, scale_starts = params["expert_offsets"], params["problem_sizes"], params["blockscale_offsets"]
+    if shape_of(names, "problem_sizes", sizes) != (experts, 3):
+        refuse(names, "problem_sizes", f"have shape [{experts}, 3] for {experts} experts", list(sizes.shape))
+    if shape_of(names, "expert_offsets", starts) != (experts,):
+        refuse(names, "expert_offsets", f"have shape [{experts}] for {experts} experts", list(starts.shape))
+    if sizes.is_cpu and not is_recorded() and any(size[1:] != [n, 2 * half_k] for size in sizes.tolist()):
+        refuse(names, "problem_sizes", f"have an N of {n} and a K of {2 * half_k}, as b_fp4 does", sizes.tolist())
+    # The library wants room for one expert to have every row. What is added is NaN.
+    least = ceil_div(rows, TILE_ROWS) * TILE_ROWS * _scale_columns(names, "a_fp4", 2 * half_k)
+    if (missing := least - a_blockscale.numel()) > 0:
         a_blockscale = torch.nn.functional.pad(a_blockscale.view(BYTE).flatten(), (0, missing), value=0xFF)
 
     shape_of(names, "alphas", alphas)
-    out = a_fp4.new_empty(rows, n, dtype=out_dtype)
-    multiply(names, _GROUPED, a_fp4, a_blockscale, b_fp4, b_blockscale, out, alphas.reshape(-1, 1, 1), offsets, (), ())
+    out, alphas = a_fp4.new_empty(rows, n, dtype=out_dtype), alphas.reshape(-1, 1, 1)
+    placement = scale_starts, sizes.select(1, 0)
+    multiply(names, _GROUPED, a_fp4, a_blockscale, b_fp4, b_blockscale, out, alphas, starts, (), (), placement)
     return out
 
 
@@ -144,7 +139,7 @@ def scaled_fp4_quant(input: Tensor, input_global_scale: Tensor) -> tuple[Tensor,
     scales = x.new_empty((ceil_div(rows, TILE_ROWS) * TILE_ROWS, _scale_columns(names, "input", k)), dtype=BYTE)
     data = x.new_empty((rows, k // 2), dtype=BYTE)
     scale = _tensor_scale(names, input_global_scale, 1)
-    quantize(names, x, None, data, scales, _NVFP4, SWIZZLED, "default", scale, None, None, None)
+    quantize(names, x, None, data, scales, _NVFP4, SWIZZLED, "default", scale, None, None, None, None)
     return data, scales.view(E4M3)
 
 
@@ -213,13 +208,12 @@ def _quantize_packed(
         if shape_of(names, "expert_map", gather) != (rows,):
             refuse(names, "expert_map", f"have shape [{rows}], topk for each row", list(gather.shape))
     experts = shape_of(names, "expert_offsets", offsets, 1, 1)[0] - 1
-    if x.is_cpu and not is_recorded():
-        _require_packed(names, offsets.tolist(), scale_offsets, experts + 1)
+    shape_of(names, "blockscale_offsets", scale_offsets)
     capacity = max(int(os.environ.get("MODELOPT_MAX_TOKENS_PER_EXPERT", 65536)) * topk, _packed_rows(rows, experts))
     scales = x.new_empty((capacity, _scale_columns(names, "input_tensor", k)), dtype=BYTE)
     data = x.new_empty((rows, k // 2), dtype=BYTE)
     scale = _tensor_scale(names, global_scale, experts)
-    quantize(names, x, up, data, scales, _NVFP4, PACKED, "default", scale, offsets, None, gather)
+    quantize(names, x, up, data, scales, _NVFP4, PACKED, "default", scale, offsets, None, gather, scale_offsets)
     return data, scales.view(E4M3)
 
 
@@ -232,7 +226,7 @@ def _quantize_masked(
     scales = x.new_empty((batch, *tiles, 32, 4, 4), dtype=BYTE)
     data = x.new_empty((batch, rows, k // 2), dtype=BYTE)
     scale = _tensor_scale(names, global_scale, batch)
-    quantize(names, x, up, data, scales, _NVFP4, SWIZZLED, "default", scale, None, mask, None)
+    quantize(names, x, up, data, scales, _NVFP4, SWIZZLED, "default", scale, None, mask, None, None)
     return data.permute(1, 2, 0), scales.view(E4M3).permute(3, 4, 1, 5, 2, 0)
 
 
@@ -269,13 +263,3 @@ def _scale_columns(names: str, name: str, k: int) -> int:
 def _packed_rows(rows: int, experts: int) -> int:
     """The most rows of scales that any routing can fill."""
     return TILE_ROWS * min(ceil_div(rows, TILE_ROWS) + experts - 1, rows)
-
-
-def _require_packed(names: str, bounds: list[int], scale_offsets: Tensor, count: int) -> int:
-    """The library derives where each expert's scales start, so the first `count` must agree. Returns their end."""
-    tiles = [ceil_div(end - start, TILE_ROWS) * TILE_ROWS for start, end in pairwise(bounds)]
-    needed = list(accumulate(tiles, initial=0))
-    shape_of(names, "blockscale_offsets", scale_offsets)
-    if (given := scale_offsets.tolist()) != needed[:count]:
-        refuse(names, "blockscale_offsets", f"be {needed[:count]}, the sums of the counts rounded up to 128", given)
-    return needed[-1]

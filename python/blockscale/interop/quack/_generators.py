@@ -39,7 +39,7 @@ def _quantized(
     q = empty(x.shape, format, x.device, None, layout, offsets)
     data, scales = q.data.view(BYTE), q.scales.view(BYTE).zero_()
     rounding = "torchao" if format == "nvfp4" else "floor"
-    quantize(call, x, None, data, scales, FORMAT[format], layout_id(layout), rounding, None, offsets, None, None)
+    quantize(call, x, None, data, scales, FORMAT[format], layout_id(layout), rounding, None, offsets, None, None, None)
     tiles = tiled_shape(len(x) if x.dim() == 3 else 1, *scales.shape[-2:])
     return q.dequantize(), data.view(DTYPES[format].data), q.scales.view(tiles)
 

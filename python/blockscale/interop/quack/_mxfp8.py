@@ -38,7 +38,7 @@ def _multiply(names: str, operands: Operands, out: Tensor | None, out_dtype: tor
         x_shape, w_shape = x.shape, w.shape
         batch = (w_shape[0],) if len(w_shape) == 3 else (x_shape[0],) if len(x_shape) == 3 else ()
         out = x.new_empty(*batch, x_shape[-2], w_shape[-2], dtype=out_dtype)
-    multiply(names, _KINDS, x, x_scales, w, w_scales, out, None, None, (), ())
+    multiply(names, _KINDS, x, x_scales, w, w_scales, out, None, None, (), (), ())
     return out
 
 
@@ -48,7 +48,7 @@ def _quantize(names: str, name: str, x: Tensor, least_axes: int, most_axes: int)
         refuse(names, name, f"have a last axis that is a multiple of {_BLOCK}", f"shape {list(shape)}")
     data, scales = x.new_empty(shape, dtype=BYTE), x.new_empty((*rows, k // _BLOCK), dtype=BYTE)
     x = x if len(rows) <= 2 else x.contiguous()
-    quantize(names, x, None, data, scales, _MXFP8, LINEAR, "floor", None, None, None, None)
+    quantize(names, x, None, data, scales, _MXFP8, LINEAR, "floor", None, None, None, None, None)
     return data, scales
 
 
@@ -86,7 +86,7 @@ def mxfp8_gemm_out(
 ) -> None:
     names = "mxfp8_gemm_out" + _WORDS
     x, x_scales, w, w_scales = _operands(names, A, B, A_scale, B_scale)
-    multiply(names, _KINDS, x, x_scales, w, w_scales, out, None, None, (), ())
+    multiply(names, _KINDS, x, x_scales, w, w_scales, out, None, None, (), (), ())
 
 
 def mxfp8_gemm_quantize(

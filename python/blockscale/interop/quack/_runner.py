@@ -113,7 +113,7 @@ def compile_blockscaled_gemm_tvm_ffi(
 
     def run(a: Tensor, b: Tensor, d: Tensor, sfa: Tensor, sfb: Tensor, cu_seqlens: Tensor | None = None) -> None:
         x, x_scales, w, w_scales, out = operands(a, b, d, sfa, sfb, cu_seqlens)
-        multiply(_RUN, kinds, x, x_scales, w, w_scales, out, None, cu_seqlens, (), ())
+        multiply(_RUN, kinds, x, x_scales, w, w_scales, out, None, cu_seqlens, (), (), ())
 
     if tensor_epilogue_fn is None:
         return run
@@ -133,10 +133,10 @@ def compile_blockscaled_gemm_tvm_ffi(
         *inputs, out = operands(a, b, d, sfa, sfb, cu_seqlens)
         aux = epilogue.arguments(out, row_auxes, col_auxes, tile_auxes, cu_seqlens)
         if not varlen_k and (code := epilogue.code(aux)):
-            multiply(_RUN, kinds, *inputs, out, None, cu_seqlens, code, aux)
+            multiply(_RUN, kinds, *inputs, out, None, cu_seqlens, code, aux, ())
         else:
             sums = out.new_empty(out.shape, dtype=torch.float32)
-            multiply(_RUN, kinds, *inputs, sums, None, cu_seqlens, (), ())
+            multiply(_RUN, kinds, *inputs, sums, None, cu_seqlens, (), (), ())
             epilogue.apply(sums, aux, out, cu_seqlens)
 
     return run_with_epilogue
