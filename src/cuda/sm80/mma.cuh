@@ -58,32 +58,35 @@ class MmaWarp {
 
     Column column = Column::load(params_.output, tile_.batch, n_ + lane);
     if (tile_.is_invalid) column.scale = __uint_as_float(kFloatNan);
-    const bool may_be_broken = E::kBits == 8 && __any_sync(~0U, loader.row_state(lane) == kNonFinite);
-    const bool is_full = tile_.count > Config::kTokens - Config::kRunTokens && !may_be_broken &&
-                         !params_.group_scheduler.tiling.groups.are_along_k();
-    const int threads = uniform(32 * params_.warps);
-    const auto multiply = [&]<bool IsFull>(std::bool_constant<IsFull>) __attribute__((always_inline)) {
+    const uint32_t state = E::kIsNvfp4 ? 0 : loader.row_state(lane);
+    const bool may_be_broken = E::kBits == 8 && __any_sync(~0U, state == kNonFinite);
+    const bool is_quick = Config::kFolds ? launch.may_fold && sums.try_to_fold(state)
+                                         : tile_.count > Config::kTokens - Config::kRunTokens && !may_be_broken &&
+                                               !params_.group_scheduler.tiling.groups.are_along_k();
+    const int warps = uniform(params_.warps);
+    const auto multiply = [&]<bool IsQuick>(std::bool_constant<IsQuick>) __attribute__((always_inline)) {
       int last = ring_bytes - stage_bytes;
       int chunk = way_;
 #pragma unroll 1
       for (int left = turns; left > 0; --left) {
         const int current = last + stage_bytes == ring_bytes ? 0 : last + stage_bytes;
         wait_for_copies(ahead - 1);
-        threads == 32 ? __syncwarp() : __barrier_sync_count(1 + way_, threads);
-        const Extent steps = IsFull ? Extent{} : loader.steps_of(chunk, cols_);
-        sums.template add<IsFull>(ring + current, tile_.count, steps, may_be_broken,
-                                  [&]() __attribute__((always_inline)) {
-                                    if (left > ahead) {
-                                      loader.load_w(ring + last);
-                                      loader.load_x(ring + last);
-                                      loader.advance();
-                                    }
-                                    commit_copies();
-                                  });
+        sync_way(way_, warps);
+        const Extent steps = IsQuick ? Extent{} : loader.steps_of(chunk, cols_);
+        sums.template add<IsQuick>(ring + current, tile_.count, steps, may_be_broken,
+                                   [&]() __attribute__((always_inline)) {
+                                     if (left > ahead) {
+                                       loader.load_w(ring + last);
+                                       loader.load_x(ring + last);
+                                       loader.advance();
+                                     }
+                                     commit_copies();
+                                   });
         last = current;
       }
+      if (IsQuick && Config::kFolds) sums.unfold();
     };
-    is_full ? multiply(std::true_type()) : multiply(std::false_type());
+    is_quick ? multiply(std::true_type()) : multiply(std::false_type());
     finish(sums.totals, column);
   }
 

@@ -32,11 +32,27 @@ __device__ inline void copy_async(const uint8_t* to, const void* from, int bytes
 
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-template <int Most = kMaxMmaStages - 2>
+template <int Least = 0, int Most = kMaxMmaStages - 2>
 __device__ inline void wait_for_copies(int groups_left) {
-  asm volatile("{ .reg .pred p; setp.le.s32 p, %0, %1; @p cp.async.wait_group %1; }" ::"r"(groups_left), "n"(Most)
-               : "memory");
-  if constexpr (Most > 0) wait_for_copies<Most - 1>(groups_left);
+  constexpr int kMiddle = (Least + Most) / 2;
+  if constexpr (Least == Most) {
+    asm volatile("cp.async.wait_group %0;" ::"n"(Most) : "memory");
+  } else if (groups_left <= kMiddle) {
+    wait_for_copies<Least, kMiddle>(groups_left);
+  } else {
+    wait_for_copies<kMiddle + 1, Most>(groups_left);
+  }
+}
+
+/// racecheck cannot follow a barrier that has both its number and its count in a register.
+__device__ inline void sync_way(int way, int warps) {
+  static_assert(kMaxMmaWarps == 8);
+  __syncwarp();
+  asm volatile(
+      "{ .reg .pred p2, p4, p8; setp.eq.s32 p2, %1, 2; setp.eq.s32 p4, %1, 4; setp.eq.s32 p8, %1, 8;"
+      "@p2 barrier.sync %0, 64; @p4 barrier.sync %0, 128; @p8 barrier.sync 1, 256; }" ::"r"(1 + way),
+      "r"(warps)
+      : "memory");
 }
 
 /// Goes through the chunks of a way, once for each term of x. All that can be is worked out beforehand, because the
