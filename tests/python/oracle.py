@@ -304,7 +304,10 @@ def one_of_each_kernel(x, w, bias=None, **keywords):
         return names
     has_fp8 = any(map(is_fp8, names))
     for name in names:
-        kind = (name.split("x")[0], *(word in name for word in ("split", "ways", "pair", "swapped", "folded")))
+        kind = (
+            name.split("x")[0],
+            *(word in name for word in ("split", "ways", "_pair", "rowpair", "swapped", "folded")),
+        )
         family = name.split("_")[0]
         kinds.setdefault(family if has_fp8 and family != "wgmma8" else kind, name)
     return list(kinds.values()) or [None]

@@ -321,7 +321,7 @@ PARTS = {
     "wgmma_endings": ("wgmma", [endings, grouped_endings], "wgmma split then"),
     "wgmma_groups": ("wgmma", [groups, converted_groups], "wgmma ways split half"),
     "wgmma8_narrow": ("wgmma8", [narrow_fp8, converted], "wgmma8 ways split half"),
-    "wgmma8_blockwise": ("wgmma8", [wide_blockwise], "wgmma8 split pair swapped folded"),
+    "wgmma8_blockwise": ("wgmma8", [wide_blockwise], "wgmma8 split pair rowpair swapped folded"),
     "wgmma8_mx": ("wgmma8", [wide_mx], "wgmma8 split pair folded"),
     "wgmma8_endings": ("wgmma8", [endings, grouped_endings], "wgmma8 pair swapped then"),
     "wgmma8_groups": ("wgmma8", [groups, converted_groups], "wgmma8 ways split pair swapped"),

@@ -7,8 +7,8 @@
 //
 // Usually a block takes tiles in turn. After each tile's x, the x ring lends each group one stage for its output, and
 // the loader stores that stage when it comes round to it again. So the stores run under the next tile's multiplying.
-// Two such blocks may be a pair that shares its tokens. Otherwise a cluster takes one tile, its blocks split K, and
-// they finish through an `Exchange`.
+// Two such blocks may be a pair that shares its tokens or its rows. Otherwise a cluster takes one tile, its blocks
+// split K, and they finish through an `Exchange`.
 //
 // With groups, the multiplying warps first list the block's tiles from the bounds. A tile of a group has any number of
 // tokens up to the kernel's, and takes the narrowest main loop that holds them, unless it is exact or ends in an
@@ -72,7 +72,7 @@ class Multiplier {
       const int lane = threadIdx.x % 32;
       const int n = block_.row_of(tile, strip);
       const RowStates states = load_states(tile, strip, lane);
-      Column column{1, 0};
+      Column column{1, kNoBias};
       if (!params_.is_bare) column = Column::load(params_.output, tile.batch, n + lane % kStripRows);
       if (states.is_broken) column.scale = __uint_as_float(kFloatNan);
 
@@ -84,7 +84,10 @@ class Multiplier {
       const auto multiply = [&](auto& own) __attribute__((always_inline)) {
         if constexpr (Config::kIsFp8) {
           const int chunks = kIsAlongK ? tile.count : chunks_;
-          if (Config::kRagged == Ragged::kRows && tile.count <= uniform(strip / 4) * kGroupRows) {
+          const int rows =
+              Config::kSkipsEmptyRows ? static_cast<int>(params_.output.out.shape.cols) - tile.first_col : tile.count;
+          if ((Config::kSkipsEmptyRows || Config::kRagged == Ragged::kRows) &&
+              rows <= uniform(strip / 4) * kGroupRows) {
             pass_over(chunks);
           } else if (!kIsAlongK || chunks > 0) {
             own.multiply(w_, x_, chunks, block_.records, w_scales, states.tops, states.is_exact);
@@ -231,7 +234,7 @@ class Multiplier {
     const int lane = threadIdx.x % 32;
     own.apply_factor();
     if (has_columns) {
-      Column pair[2] = {columns[lane / 4], columns[lane / 4 + 8]};
+      const Column pair[2] = {columns[lane / 4], columns[lane / 4 + 8]};
       apply_columns<Own>(own.sums, pair, params_, tile);
     }
     if (kMayStoreFloats && launch_.stores_floats)

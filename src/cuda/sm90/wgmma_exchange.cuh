@@ -62,6 +62,7 @@ class Exchange {
         inbox_(reinterpret_cast<float4*>(shared) + warp * inbox_quads_ + threadIdx.x % 32),
         is_gated_(is_gated) {
     sync_multipliers();
+    // The loaders never arrive. They count as having done so once they exit, which waits for nothing after this.
     if (split > 1) cute::cluster_arrive_relaxed();
     const int own_groups = divide_small(groups_ - first_own_ + peers_ - 1, peers_);
     if (cute::elect_one_sync()) arrived_.arrive_and_expect_tx(own_groups * (peers_ - ways) * 32 * sizeof(float4));

@@ -27,6 +27,9 @@ struct Fp8Config : TileConfig<Encoding, Shape, Tokens> {
   static constexpr Scaling kScaling = XScaling;
   static constexpr bool kTakesTurns = false;
   static constexpr bool kEndsSwapped = Shape.is_fused && XScaling == Scaling::kByGroup;
+  /// With more groups the loaders have too few registers for it.
+  static constexpr bool kMayShareRows =
+      Shape.max_groups() == 2 && XScaling == Scaling::kByGroup && !Shape.is_fused && Shape.ragged == Ragged::kNothing;
 
   /// Blockwise and folded codes need no decoding, so the tensor cores read them from shared memory too.
   static constexpr bool kDecodes = !Encoding::kIsBlockwise;

@@ -10,11 +10,13 @@ namespace blockscale::gpu {
 template <class Config>
 class ActivationMover {
  public:
-  __device__ explicit ActivationMover(WgmmaBlock<Config>& block) : block_(block), params_(block.params), x_(block.x) {}
+  __device__ explicit ActivationMover(WgmmaBlock<Config>& block)
+      : block_(block), params_(block.params), x_(block.x), meeting_(block.header) {}
 
   __device__ __forceinline__ void run(int lane) {
 #pragma unroll
     for (int i = 0; i < (kIsRagged ? Config::kTokens / kWidthStep : 1); ++i) cute::prefetch_tma_descriptor(&x_map(i));
+    if (!Config::kIsGrouped && params_.x_edge.rows > 0) cute::prefetch_tma_descriptor(&params_.x_edge.map);
     block_.template for_each_tile<false>([&](Tile tile, bool is_first, bool is_last) {
       if (kIsRagged && !is_first) bring_columns_near(tile, lane);
       if (loads_residual() && params_.launch.stores_boxes) prefetch_residual(tile);
@@ -52,12 +54,14 @@ class ActivationMover {
     const int end = kIsAlongK ? (tile.number + tile.count) * kChunkSlabs
                               : uniform((block_.first_chunk + block_.chunks) * kChunkSlabs);
     const int width = kIsRagged ? round_up(tile.count, kWidthStep) : Config::kTokens;
-    const CUtensorMap& map = x_map(width / kWidthStep - 1);
-    const int rank = block_.is_pair() ? cute::block_rank_in_cluster() : 0;
+    const bool shares_tokens = block_.is_pair() && !block_.shares_rows();
+    const int rank = shares_tokens ? cute::block_rank_in_cluster() : 0;
     const int gate_tokens = Config::kEndsSwapped ? params_.gate_tokens : 0;
     const int first_token = gate_tokens != 0 ? tile.first_token / 2 : tile.first_token;
-    const int3 corner =
-        params_.x.at(tile.batch, first_token + rank * (gate_tokens != 0 ? gate_tokens : Config::kTokens / 2));
+    const int whole_rows = shares_tokens ? Config::kTokens / 2 : width;
+    const BoxOfTile box = Config::kIsGrouped ? BoxOfTile{x_map(width / kWidthStep - 1), first_token, whole_rows}
+                                             : params_.x_edge.box(params_.x.map, first_token, whole_rows);
+    const int3 corner = params_.x.at(tile.batch, box.first_row + rank * (gate_tokens != 0 ? gate_tokens : box.rows));
     const uint8_t* record = !kCopiesRecords ? nullptr
                             : kIsRagged     ? params_.x_records.of_tile(tile.number, first_chunk)
                                             : params_.x_records.at(tile.batch, tile.first_token, first_chunk);
@@ -76,12 +80,12 @@ class ActivationMover {
         claim(true);
         uint8_t* own_record = block_.records + x_.position.stage * Config::kRecordBytes;
         if (cute::elect_one_sync()) {
-          if (is_pair) block_.header.other_is_ready[meeting_.stage].arrive(rank ^ 1, true);
-          x_.full().arrive_and_expect_tx(Config::kXStageBytes / Config::kTokens * width +
+          if (is_pair) meeting_.announce(rank);
+          x_.full().arrive_and_expect_tx(Config::kXStageBytes / Config::kTokens * (is_pair ? 2 : 1) * box.rows +
                                          (kCopiesRecords ? Config::kRecordBytes : 0));
 #pragma unroll
           for (int i = 0; i < kStageSlabs && !is_pair; ++i) {
-            copy_box(map, params_.x.along(corner, slab + i), x_.stage() + i * Config::kSlabBytes, x_.full(),
+            copy_box(box.map, params_.x.along(corner, slab + i), x_.stage() + i * Config::kSlabBytes, x_.full(),
                      CacheHint::EVICT_NORMAL);
           }
           if (kCopiesRecords) copy_bytes(record, own_record, Config::kRecordBytes, x_.full(), CacheHint::EVICT_NORMAL);
@@ -89,15 +93,14 @@ class ActivationMover {
         record += Config::kRecordBytes;
         scales.fetch(own_record + scale_offset, kIsRagged ? width : kGathered, x_.full());
         if (!is_pair) continue;
-        block_.header.other_is_ready[meeting_.stage].wait(meeting_.phase);
-        meeting_.advance(2);
+        meeting_.wait();
         if (cute::elect_one_sync()) {
-          copy_box_to_pair(params_.x.map, params_.x.along(corner, slab), x_.stage() + rank * (Config::kSlabBytes / 2),
+          copy_box_to_pair(box.map, params_.x.along(corner, slab), x_.stage() + rank * box.rows * Config::kSlabCols,
                            x_.full(), CacheHint::EVICT_NORMAL);
         }
       }
     };
-    block_.is_pair() ? load_stages(std::true_type()) : load_stages(std::false_type());
+    shares_tokens ? load_stages(std::true_type()) : load_stages(std::false_type());
   }
 
   /// An expert's tile is short, and the multiplying warps begin it by reading these. Each lane takes 8 columns.
@@ -221,7 +224,7 @@ class ActivationMover {
   const ParamsOf<Config>& params_;
   Ring& x_;
   uint32_t lent_ = 0;  ///< a bit for each stage
-  RingPosition meeting_;
+  Meeting meeting_;
 };
 
 }  // namespace blockscale::gpu

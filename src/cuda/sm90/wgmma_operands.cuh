@@ -87,6 +87,42 @@ struct Boxes {
   }
 };
 
+/// What one block loads of a tile's rows.
+struct BoxOfTile {
+  const CUtensorMap& map;
+  int first_row;  ///< of the tile
+  int rows;
+};
+
+/// Shorter boxes for the last tile of a dense operand in rows, because TMA takes several times as long to fill a row
+/// past the end with zeros as to load one. The rest of a stage keeps what it held, and those sums are dropped.
+struct Edge {
+  CUtensorMap map;
+  int first_row = INT32_MAX;
+  int rows = 0;  ///< of a box
+
+  /// `blocks` each load one box of a tile. In a pair, the second block's tile `may_be_empty`.
+  template <class Operand>
+  static Edge of(const Operand& operand, int tile_rows, int blocks, bool may_be_empty) {
+    constexpr int kSwizzleRows = 8;
+    constexpr int kLeastRowsSaved = 24;
+    const int left = static_cast<int>(operand.shape.rows % tile_rows);
+    const int rows = round_up(std::max(ceil_div(left, blocks), 1), kSwizzleRows);
+    const bool has_empty_tile = may_be_empty && ceil_div(operand.shape.rows, tile_rows) % 2 != 0;
+    if (!has_empty_tile && (left == 0 || tile_rows - blocks * rows < kLeastRowsSaved)) return {};
+    return {Boxes::of(operand, rows).map, static_cast<int>(operand.shape.rows) - left, rows};
+  }
+  /// Atoms past the end cost nothing to speak of.
+  static Edge of(const PreparedMatrix& /*operand*/, int /*tile_rows*/, int /*blocks*/, bool /*may_be_empty*/) {
+    return {};
+  }
+
+  __device__ BoxOfTile box(const CUtensorMap& whole_map, int first, int whole_rows) const {
+    const bool is_edge = first >= first_row;
+    return {is_edge ? map : whole_map, min(first, first_row), is_edge ? rows : whole_rows};
+  }
+};
+
 /// The `ScaleRecord`s of a folded operand.
 struct Records {
   const uint8_t* data = nullptr;

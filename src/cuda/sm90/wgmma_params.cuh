@@ -25,6 +25,7 @@ struct WgmmaParams {
   cutlass::FastDivmod by_split;
   int x_chunks;  ///< those of w, times the terms of x
   bool is_pair;
+  bool shares_rows;
   bool reads_w_early;  ///< before the previous kernel has ended
   bool reads_x_early;
   bool is_exact;
@@ -44,6 +45,8 @@ struct WgmmaParams {
   int gate_rows;    ///< of a matrix of w, if the output is gated
   int gate_tokens;  ///< the same in a swapped tile
   Boxes residual;   ///< of `direct`; they match those of `out`
+  Edge x_edge;
+  Edge w_edge;
 };
 
 struct GroupedWgmmaParams : WgmmaParams {
@@ -77,8 +80,8 @@ inline WgmmaParams wgmma_params(const Multiplication& job) {
   const int band = ceil_div(launch.token_tiles, ceil_div(work.m, band_tokens(algorithm)));
   WgmmaParams params{
       .output = algorithm.is_swapped ? job.output.transposed() : job.output,
-      .scheduler = Scheduler::of(work.batch, launch.token_tiles, launch.col_tiles, band, algorithm.tokens,
-                                 algorithm.is_pair ? 2 * rows : rows),
+      .scheduler = Scheduler::of(work.batch, launch.token_tiles, launch.col_tiles, band, algorithm.cluster_tokens(),
+                                 algorithm.cluster_rows()),
       .launch = launch,
       .layout = work.layout(algorithm),
       .groups = algorithm.groups,
@@ -87,6 +90,7 @@ inline WgmmaParams wgmma_params(const Multiplication& job) {
       .by_split = cutlass::FastDivmod(algorithm.split),
       .x_chunks = work.x_chunks(algorithm),
       .is_pair = algorithm.is_pair,
+      .shares_rows = algorithm.shares_rows,
       .reads_w_early = work.reads_prepared(algorithm),
       .reads_x_early = algorithm.is_swapped && job.work.reads_prepared(algorithm),
       .is_exact = algorithm.is_exact,
@@ -115,7 +119,9 @@ inline WgmmaParams wgmma_params(const Multiplication& job) {
     }
   }
 
-  const int tokens = algorithm.is_pair ? algorithm.tokens / 2 : algorithm.tokens;
+  const int x_blocks = algorithm.is_pair && !algorithm.shares_rows ? 2 : 1;
+  const int w_blocks = algorithm.shares_rows ? 2 : 1;
+  const int tokens = algorithm.tokens / x_blocks;
   const Overloaded as_tokens{[&](const Matrix& x) { params.x = Boxes::of(x, tokens); },
                              [&](const QuantizedMatrix& x) {
                                params.x = Boxes::of(x, tokens);
@@ -130,7 +136,7 @@ inline WgmmaParams wgmma_params(const Multiplication& job) {
                                params.x_records = Records::of(x);
                              }};
   const Overloaded as_rows{[&](const QuantizedMatrix& w) {
-                             params.w = is_gated ? Boxes::of_halves(w, rows) : Boxes::of(w, rows);
+                             params.w = is_gated ? Boxes::of_halves(w, rows) : Boxes::of(w, rows / w_blocks);
                              params.w_scales = StridedScales::of(w);
                            },
                            [&](const PreparedMatrix& w) {
@@ -144,8 +150,16 @@ inline WgmmaParams wgmma_params(const Multiplication& job) {
                              params.w_records = Records::of(w);
                            },
                            [](const Matrix& /*never*/) {}};
-  std::visit(as_tokens, algorithm.is_swapped ? job.w : job.x);
-  std::visit(as_rows, algorithm.is_swapped ? job.x : job.w);
+  const Operand& x = algorithm.is_swapped ? job.w : job.x;
+  const Operand& w = algorithm.is_swapped ? job.x : job.w;
+  std::visit(as_tokens, x);
+  std::visit(as_rows, w);
+  const auto edge_of = [&](const Operand& operand, int tile_rows, int blocks) {
+    return std::visit(
+        [&](const auto& own) { return Edge::of(own, tile_rows, blocks, algorithm.is_pair && blocks == 1); }, operand);
+  };
+  if (!work.is_grouped() && params.gate_tokens == 0) params.x_edge = edge_of(x, algorithm.tokens, x_blocks);
+  if (!work.is_grouped() && !is_gated) params.w_edge = edge_of(w, rows, w_blocks);
   return params;
 }
 
