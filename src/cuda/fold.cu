@@ -1,5 +1,5 @@
 // Codes, or floats on their way to them, to a `FoldedMatrix`. A block takes one group of tokens in one chunk. A warp
-// takes 16 of its rows, and lane (g, t) block t of rows g and g + 8.
+// takes 8 or 16 of its rows, and lane (g, t) block t of row g, or of rows g and g + 8.
 #include "cuda/codec_fp8.cuh"
 #include "cuda/convert/frame.cuh"
 #include "cuda/fold_sources.cuh"
@@ -9,7 +9,7 @@
 namespace blockscale::gpu {
 namespace {
 
-constexpr int kMaxWarps = 8;
+constexpr int kMostTokens = 128;
 constexpr int kBlockWords = 8;
 constexpr int kMostDrop = Float16::kBias - 1;
 
@@ -111,20 +111,29 @@ struct Target {
 
 __device__ bool has_halves(const FoldedMatrix& x) { return ScaleRecord::group_tokens(x.tile_tokens) < x.tile_tokens; }
 
+template <class Source>
+constexpr int kWarpRows = 8 * kLaneRows<Source>;
+
+/// `corner` is that of the block's rows and columns in the source.
 template <class E, class Source>
-__device__ __forceinline__ void fold_block(const Source& source, AtomShare share, const FoldedMatrix& x, Order order,
+__device__ __forceinline__ void fold_block(const Source& source, Position corner, const FoldedMatrix& x, Order order,
                                            const Target& target) {
-  __shared__ int4 needs_by_turns[2][kMaxWarps];
+  constexpr int kRows = kLaneRows<Source>;
+  __shared__ int4 needs_by_turns[2][kMostPassWarps];
   int4* needs = needs_by_turns[target.chunk % 2];
   const bool is_halved = has_halves(x);
   const int half_of_tile = target.half_of_tile;
-  const int first_token = (half_of_tile * blockDim.y + threadIdx.y) * kStripRows;
+  const int lane = threadIdx.x;
+  const int t = lane % 4;
+  const int in_group = threadIdx.y * kWarpRows<Source> + lane / 4;
+  const Position at{corner.batch, corner.row + in_group, corner.col + t * Quarter<E>::kCols};
   uint8_t* record = x.records + (target.tile * x.chunks() + target.chunk) * ScaleRecord::bytes(x.tile_tokens);
 
-  Quarter<E> rows[2] = {};
-  if (int64_t{share.strip} * kStripRows < target.rows) load_share(source, share, rows);
-  const Block blocks[2] = {Block(rows[0]), Block(rows[1])};
-  const int of_row[2] = {quad_max(blocks[0].least), quad_max(blocks[1].least)};
+  Quarter<E> rows[kRows] = {};
+  if (at.row - lane / 4 < target.rows) load_blocks(source, at, rows);
+  const Block blocks[2] = {Block(rows[0]), Block(rows[kRows - 1])};
+  const int top = quad_max(blocks[0].least);
+  const int of_row[2] = {top, kRows == 2 ? quad_max(blocks[1].least) : top};
   // The least and the most exponent that suit the whole group, and whether some row has none.
   const auto merged = [](int least, int most, bool splits) {
     return int4{__reduce_max_sync(~0U, least), __reduce_min_sync(~0U, most), __any_sync(~0U, splits)};
@@ -132,7 +141,7 @@ __device__ __forceinline__ void fold_block(const Source& source, AtomShare share
   int4 need = merged(max(of_row[0], of_row[1]), min(blocks[0].most, blocks[1].most),
                      of_row[0] > blocks[0].most || of_row[1] > blocks[1].most);
   if (target.warps > 1) {
-    if (share.lane == 0) needs[threadIdx.y] = need;
+    if (lane == 0) needs[threadIdx.y] = need;
     __barrier_sync_count(1, 32 * target.warps);
     need = needs[min(threadIdx.x, target.warps - 1)];
     need = merged(need.x, need.y, need.z != 0);
@@ -142,49 +151,52 @@ __device__ __forceinline__ void fold_block(const Source& source, AtomShare share
   const bool by_group = !is_huge && need.x <= need.y;
   const bool by_token = !is_huge && need.z == 0;
   // Each half of a tile writes every other word of the record's head.
-  if (threadIdx.y == 0 && share.lane < ScaleRecord::kFirstBlock / 4 && (!is_halved || share.lane % 2 == half_of_tile)) {
+  if (threadIdx.y == 0 && lane < ScaleRecord::kFirstBlock / 4 && (!is_halved || lane % 2 == half_of_tile)) {
     const float by_block = is_huge ? ScaleRecord::kHuge : ScaleRecord::kByBlock;
-    reinterpret_cast<float*>(record)[share.lane] = by_group   ? E8M0::decode(of_group)
-                                                   : by_token ? ScaleRecord::kByToken
-                                                              : by_block;
+    reinterpret_cast<float*>(record)[lane] = by_group   ? E8M0::decode(of_group)
+                                             : by_token ? ScaleRecord::kByToken
+                                                        : by_block;
   }
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
+  for (int half = 0; half < kRows; ++half) {
     const int under = by_group ? of_group : by_token ? of_row[half] : blocks[half].least;
-    const Position at = share.position(half);
-    if (at.row < target.rows) blocks[half].store(under, order, target.codes + at.row * x.pitch() + at.col);
+    const int64_t row = at.row + 8 * half;
+    if (row < target.rows) blocks[half].store(under, order, target.codes + row * x.pitch() + at.col);
 
     const uint32_t scale = __float_as_uint(E8M0::decode(under));
-    uint32_t others = share.t() == 0 ? 0 : scale >> ScaleRecord::shift(share.t());
+    uint32_t others = t == 0 ? 0 : scale >> ScaleRecord::shift(t);
     others |= __shfl_xor_sync(~0U, others, 1);
     others |= __shfl_xor_sync(~0U, others, 2);
-    uint8_t* token = record + ScaleRecord::offset(first_token + share.g() + 8 * half);
-    if (share.t() == 0) *reinterpret_cast<uint32_t*>(token + ScaleRecord::kFirstBlock) = scale;
-    if (share.t() == 1) *reinterpret_cast<uint32_t*>(token + ScaleRecord::other_blocks(x.tile_tokens)) = others;
+    uint8_t* token =
+        record + ScaleRecord::offset(half_of_tile * ScaleRecord::group_tokens(x.tile_tokens) + in_group + 8 * half);
+    if (t == 0) *reinterpret_cast<uint32_t*>(token + ScaleRecord::kFirstBlock) = scale;
+    if (t == 1) *reinterpret_cast<uint32_t*>(token + ScaleRecord::other_blocks(x.tile_tokens)) = others;
   }
 }
 
 template <class E, class Source>
-__global__ __launch_bounds__(kMaxWarps * 32) void fold_kernel(const __grid_constant__ Params<Source> params) {
+__global__ __launch_bounds__(kMostTokens / kWarpRows<Source> * 32,
+                             2 * kLaneRows<Source>) void fold_kernel(const __grid_constant__ Params<Source> params) {
   const FoldedMatrix& x = params.x;
   const unsigned chunks = x.chunks();
   const unsigned group = blockIdx.x / chunks;
-  const AtomShare share{group / params.groups, static_cast<int>(group % params.groups * blockDim.y + threadIdx.y),
-                        static_cast<int>(blockIdx.x % chunks), static_cast<int>(threadIdx.x)};
+  const int chunk = blockIdx.x % chunks;
+  const Position corner{group / params.groups, group % params.groups * blockDim.y * kWarpRows<Source>,
+                        int64_t{chunk} * kAtomCols};
   const int halves = has_halves(x) ? 1 : 0;
-  const Target target{x.codes + share.batch * x.shape.rows * x.pitch(),
+  const Target target{x.codes + corner.batch * x.shape.rows * x.pitch(),
                       x.shape.rows,
                       group >> halves,
-                      share.chunk,
+                      chunk,
                       static_cast<int>(group & halves),
                       blockDim.y};
   convert::join_stream(params, params.is_resident);
-  fold_block<E>(params.source, share, x, params.order, target);
+  fold_block<E>(params.source, corner, x, params.order, target);
 }
 
 /// The tiles of groups of rows are those that `GroupScheduler` makes. Along K, a group's tile is a chunk.
 template <class E, class Source>
-__global__ __launch_bounds__(kMaxWarps * 32,
+__global__ __launch_bounds__(kMostTokens / kWarpRows<Source> * 32,
                              2) void grouped_fold_kernel(const __grid_constant__ GroupedParams<Source> params) {
   const FoldedMatrix& x = params.x;
   const int halves = has_halves(x) ? 1 : 0;
@@ -192,7 +204,7 @@ __global__ __launch_bounds__(kMaxWarps * 32,
   const int across = blockIdx.x >> halves;
   for_each_group_tile(params, [&](const GroupTile& found, unsigned number) {
     Group group = found.group;
-    int first_row = half * blockDim.y * kStripRows;
+    int first_row = half * blockDim.y * kWarpRows<Source>;
     int first_chunk = across * params.block_chunks;
     Target target{.half_of_tile = half};
     if (group.is_along_k) {
@@ -211,16 +223,16 @@ __global__ __launch_bounds__(kMaxWarps * 32,
       target.chunk = first_chunk;
     }
     // Along K the rows are those of w too, whose records the kernel reads whole.
-    target.warps = group.is_along_k
-                       ? blockDim.y
-                       : std::clamp<int>(ceil_div(group.extent.count - first_row, kStripRows), 1, blockDim.y);
+    const int strips = max(ceil_div(group.extent.count - first_row, kStripRows), 1);
+    target.warps =
+        group.is_along_k ? blockDim.y : min(strips * kStripRows / kWarpRows<Source>, static_cast<int>(blockDim.y));
     if (threadIdx.y >= target.warps) return;
     const auto source = view_of<E>(params.source, group);
-    AtomShare share{0, static_cast<int>(first_row / kStripRows + threadIdx.y), first_chunk,
-                    static_cast<int>(threadIdx.x)};
+    Position corner{0, first_row, int64_t{first_chunk} * kAtomCols};
 #pragma unroll 1
-    for (int left = params.block_chunks; left > 0 && target.chunk < x.chunks(); --left, ++share.chunk, ++target.chunk)
-      fold_block<E>(source, share, x, params.order, target);
+    for (int left = params.block_chunks; left > 0 && target.chunk < x.chunks();
+         --left, corner.col += kAtomCols, ++target.chunk)
+      fold_block<E>(source, corner, x, params.order, target);
   });
 }
 
@@ -229,8 +241,8 @@ __global__ __launch_bounds__(kMaxWarps * 32,
 void fold(const std::variant<QuantizedMatrix, PreparedMatrix, Quantizing>& source, const FoldedMatrix& x, Order order,
           const Groups& groups, Stream stream) {
   const int tokens = ScaleRecord::group_tokens(x.tile_tokens);
-  const dim3 threads(32, tokens / kStripRows);
   const auto run = [&]<class E, class Source>(E, const Source& from) {
+    const dim3 threads(32, tokens / kWarpRows<Source>);
     if constexpr (!E::kIsNvfp4 && !std::is_same_v<Source, PreparedMatrix>) {
       if (groups.exist()) {
         const auto* q = std::get_if<QuantizedMatrix>(&source);

@@ -1,4 +1,4 @@
-// How a fold reads floats, and a group of any source.
+// How a fold reads each kind of source, and a group of one.
 #pragma once
 
 #include <concepts>
@@ -12,55 +12,57 @@ namespace blockscale::gpu {
 /// With groups, the floats may be gated or gathered.
 struct FusedQuantizing : Quantizing {};
 
+/// The rows that a lane takes. One halves the time of a small pass, but atoms mix the bits of two.
+template <class Source>
+constexpr int kLaneRows = std::is_same_v<Source, PreparedMatrix> ? 2 : 1;
+
+/// `at` is where the lane's block starts. Its second row is 8 further down.
+template <class E>
+__device__ void load_blocks(const PreparedMatrix& w, Position at, Quarter<E> (&rows)[2]) {
+  const AtomShare share{at.batch, static_cast<int>(at.row / kStripRows), static_cast<int>(at.col / kAtomCols),
+                        static_cast<int>(threadIdx.x)};
+  load_share(w, share, rows);
+}
+
+template <class E>
+__device__ void load_blocks(const QuantizedMatrix& q, Position at, Quarter<E> (&rows)[1]) {
+  if (at.row >= q.shape.rows) return;
+  const bool is_whole = at.col + Quarter<E>::kCols <= q.shape.cols && q.code_strides.has_aligned_rows(q.codes, 1, 16);
+  rows[0] = is_whole ? Quarter<E>::template load<true>(q, at) : Quarter<E>::template load<false>(q, at);
+}
+
 template <class E, std::derived_from<Quantizing> Source>
-__device__ void load_share(const Source& source, AtomShare share, Quarter<E> (&rows)[2]) {
+__device__ void load_blocks(const Source& source, Position at, Quarter<E> (&rows)[1]) {
   constexpr bool kIsFused = std::is_same_v<Source, FusedQuantizing>;
   const Floats& input = source.input;
   const Matrix& x = input.x;
-  const int64_t row_count = kIsFused ? input.shape().rows : x.shape.rows;
-  const auto quantize = [&](int half, Segment first, Segment second) {
-    const Position at = share.position(half);
-    const Recipe<E> recipe(default_rounding(source.format),
-                           at.row < row_count ? source.tensor_scale.at(at.batch, at.row) : 1);
-    const Segment segments[2] = {recipe.rescale(first), recipe.rescale(second)};
-    const ScaleChoice choice = recipe.choose(max(peak_of(segments[0]), peak_of(segments[1])));
-    const Codes<E> codes[2] = {Recipe<E>::encode(segments[0], choice), Recipe<E>::encode(segments[1], choice)};
-    rows[half] = {bits_as<decltype(rows[half].codes)>(codes), choice.bits};
-  };
-  const Position bottom = share.position(1);
+  if (at.row >= (kIsFused ? input.shape().rows : x.shape.rows)) return;
+  const float tensor_scale = source.tensor_scale.at(at.batch, at.row);
+  Segment segments[2] = {};
   if (size_of(x.dtype) == 2 && x.has_aligned_rows(16) && !(kIsFused && input.is_gated) &&
-      bottom.col + Quarter<E>::kCols <= x.shape.cols) {
-    int64_t sources[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int64_t row = share.position(half).row;
-      sources[half] = row >= row_count ? -1 : kIsFused ? input.source_row(row) : row;
-    }
+      at.col + Quarter<E>::kCols <= x.shape.cols) {
+    const int64_t row = kIsFused ? input.source_row(at.row) : at.row;
     // With no branch between them, all the loads are in flight at once.
-    Codes<BFloat16> packed[2][2] = {};
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (sources[i / 2] >= 0)
-        packed[i / 2][i % 2] =
-            reinterpret_cast<const Codes<BFloat16>*>(x.address(bottom.batch, sources[i / 2], bottom.col))[i % 2];
+    Codes<BFloat16> packed[2] = {};
+    for_each_index<2>([&](int i) {
+      if (row >= 0) packed[i] = reinterpret_cast<const Codes<BFloat16>*>(x.address(at.batch, row, at.col))[i];
+    });
+    for_each_index<2>([&](int i) {
+      segments[i] = x.dtype == DType::kBFloat16 ? widen<BFloat16>(packed[i]) : widen<Float16>(packed[i]);
+    });
+  } else {
+    // The gates are too long to repeat.
+#pragma unroll 1
+    for (Position own = at; own.col < at.col + Quarter<E>::kCols; own.col += kSegment) {
+      segments[0] = segments[1];
+      segments[1] = kIsFused ? load_segment(input, own) : load_segment(x, own);
     }
-    const auto values = [&](const Codes<BFloat16>& bits) {
-      return x.dtype == DType::kBFloat16 ? widen<BFloat16>(bits) : widen<Float16>(bits);
-    };
-#pragma unroll
-    for (int half = 0; half < 2; ++half) quantize(half, values(packed[half][0]), values(packed[half][1]));
-    return;
   }
-  // The gates are too long to repeat four times.
-  Segment segments[4];
-#pragma unroll(kIsFused ? 1 : 4)
-  for (int i = 0; i < 4; ++i) {
-    Position at = share.position(i / 2);
-    at.col += i % 2 * kSegment;
-    segments[i] = at.row >= row_count ? Segment{} : kIsFused ? load_segment(input, at) : load_segment(x, at);
-  }
-#pragma unroll
-  for (int half = 0; half < 2; ++half) quantize(half, segments[2 * half], segments[2 * half + 1]);
+  const Recipe<E> recipe(default_rounding(source.format), tensor_scale);
+  for_each_index<2>([&](int i) { segments[i] = recipe.rescale(segments[i]); });
+  const ScaleChoice choice = recipe.choose(max(peak_of(segments[0]), peak_of(segments[1])));
+  const Codes<E> codes[2] = {Recipe<E>::encode(segments[0], choice), Recipe<E>::encode(segments[1], choice)};
+  rows[0] = {bits_as<decltype(rows[0].codes)>(codes), choice.bits};
 }
 
 template <class E>

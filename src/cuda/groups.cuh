@@ -103,7 +103,7 @@ class GroupWalker {
   unsigned before_ = 0;  ///< the tiles before those
 };
 
-constexpr int kMostPassWarps = 8;
+constexpr int kMostPassWarps = 16;
 
 /// The body of a pass over groups: calls `function(tile, number)` for the block's tiles. It lets the next kernel start
 /// only once the previous one has ended, so the next may read the bounds at once.
