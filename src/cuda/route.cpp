@@ -5,6 +5,7 @@
 #include "core/workload.h"
 #include "cuda/conversions.h"
 #include "cuda/runtime.h"
+#include "cuda/sums.h"
 
 namespace blockscale::gpu {
 namespace {
@@ -48,7 +49,7 @@ void Route::run(void* workspace, Stream stream) const {
   auto* scratch = static_cast<char*>(workspace) + sum_bytes();
   Output output = problem_.output;
   if (algorithm_.ends == Ends::kInPass) {
-    output.out = sums(workspace);
+    output.out = sums_of(problem_, workspace);
     output.ending = nullptr;
   }
   for_each_panel(work_.batch, panel_.batch, [&](Range batches) {
@@ -71,16 +72,7 @@ void Route::run(void* workspace, Stream stream) const {
     finish(output.out, {.out = problem_.output.out, .ending = problem_.output.ending}, problem_.groups, stream);
 }
 
-Matrix Route::sums(void* storage) const {
-  Matrix matrix = Matrix::scratch(storage, DType::kFloat32, problem_.output.out.shape, round_up(work_.n, 32));
-  if (work_.arrangement == Arrangement::kOffsets) matrix.strides.batch = 0;
-  return matrix;
-}
-
-int64_t Route::sum_bytes() const {
-  if (algorithm_.ends != Ends::kInPass) return 0;
-  return sums(nullptr).strides.offset(work_.batch - 1, work_.m, 0) * 4;
-}
+int64_t Route::sum_bytes() const { return algorithm_.ends == Ends::kInPass ? gpu::sum_bytes(problem_) : 0; }
 
 Algorithm Route::find(std::string_view name) const {
   if (const std::optional<Algorithm> algorithm = candidate_named(work_, gpu_, name)) return *algorithm;

@@ -35,7 +35,6 @@ class Route {
   Scratch w_scratch(int64_t matrices, int64_t rows) const;
   void choose_panels();
   /// Where the kernel leaves its outputs for an ending in a pass.
-  Matrix sums(void* storage) const;
   int64_t sum_bytes() const;
 
   Operand weight_panel(Range batches, Range rows, const Groups& groups, char* workspace, Stream stream) const;

@@ -3,25 +3,13 @@
 #include <memory>
 
 #include "core/families.h"
+#include "cuda/capture.h"
 #include "cuda/route.h"
-#include "cuda/runtime.h"
 
 namespace blockscale::gpu {
 namespace {
 
 constexpr const char* kAction = "check a vendor's kernel";
-
-/// Without this, waiting for a stream would end a capture that another thread has begun.
-class RelaxedCapture {
- public:
-  RelaxedCapture() { check(cudaThreadExchangeStreamCaptureMode(&mode_), kAction); }
-  ~RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
-  RelaxedCapture(const RelaxedCapture&) = delete;
-  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
-
- private:
-  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
-};
 
 auto new_stream() {
   cudaStream_t stream = nullptr;

@@ -48,8 +48,7 @@ std::string VendorOperands::objection(const Problem& problem) {
 
 VendorOperands::VendorOperands(const Problem& problem, const OperandNeeds& x, const OperandNeeds& w)
     : problem_(problem),
-      x_(Plan::of(problem.x_format().value_or(problem.format()), problem.x_shape(),
-                  std::get_if<QuantizedMatrix>(&problem.x), x,
+      x_(Plan::of(problem.quantized_x_format(), problem.x_shape(), std::get_if<QuantizedMatrix>(&problem.x), x,
                   problem.groups.arrangement == Arrangement::kOffsets ? problem.groups.count : 0)),
       w_(Plan::of(problem.format(), problem.w_shape(), std::get_if<QuantizedMatrix>(&problem.w), w, 0)) {}
 

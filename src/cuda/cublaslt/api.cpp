@@ -1,6 +1,5 @@
 // The calls of blockscale/cublaslt.h.
 #include "core/linear.h"
-#include "core/operands.h"
 #include "cuda/cublaslt/algorithm.h"
 #include "cuda/cublaslt/plan.h"
 #include "cuda/runtime.h"
@@ -31,6 +30,7 @@ struct Request {
 
   std::string objection() const {
     if (!problem.device.is_cuda()) return "it needs a GPU";
+    if (problem.is_batch_invariant) return "it is not batch-invariant";
     if (problem.output.out.shape.empty()) return "the output is empty";
     return Plan::objection(problem, gpu(), beta);
   }
@@ -68,14 +68,8 @@ struct Verdict {
 };
 
 Inputs inputs_of(const Call& call) {
-  Inputs inputs;
-  inputs.add("x", call.x);
-  inputs.add("w", call.w);
-  inputs.add("bias", call.options.bias);
-  inputs.add("alpha", call.options.alpha);
+  Inputs inputs = blockscale::inputs_of(call.x, call.w, call.options);
   inputs.add("beta", call.beta);
-  inputs.add("activation_scale", call.options.activation_scale);
-  for (const View& aux : call.options.aux) inputs.add("aux", aux);
   return inputs;
 }
 

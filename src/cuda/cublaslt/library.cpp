@@ -5,7 +5,7 @@
 #include <map>
 #include <mutex>
 
-#include "cuda/runtime.h"
+#include "cuda/capture.h"
 
 namespace blockscale::cublaslt {
 
@@ -49,15 +49,12 @@ cublasLtHandle_t handle_for(Device device) {
   const std::scoped_lock lock(mutex);
   cublasLtHandle_t& handle = handles[device.cuda_index];
   if (handle == nullptr) {
-    const SetupScope scope;
+    const gpu::RelaxedCapture scope;
     cublasLtHandle_t created = nullptr;
     require_success(Library::get().create(&created), "create a handle");
     handle = created;
   }
   return handle;
 }
-
-SetupScope::SetupScope() { gpu::check(cudaThreadExchangeStreamCaptureMode(&mode_), "relax the capture mode"); }
-SetupScope::~SetupScope() { cudaThreadExchangeStreamCaptureMode(&mode_); }
 
 }  // namespace blockscale::cublaslt

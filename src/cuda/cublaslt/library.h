@@ -54,16 +54,4 @@ void require_success(cublasStatus_t status, const char* action);
 /// For the current device, which is `device`. All threads share it, as it holds no stream and no workspace.
 cublasLtHandle_t handle_for(Device device);
 
-/// Lets this thread set the library up while a graph is being captured.
-class SetupScope {
- public:
-  SetupScope();
-  ~SetupScope();
-  SetupScope(const SetupScope&) = delete;
-  SetupScope& operator=(const SetupScope&) = delete;
-
- private:
-  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
-};
-
 }  // namespace blockscale::cublaslt

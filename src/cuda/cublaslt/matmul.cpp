@@ -1,6 +1,7 @@
 #include "cuda/cublaslt/matmul.h"
 
 #include "core/validate.h"
+#include "cuda/capture.h"
 #include "cuda/cublaslt/algorithm.h"
 
 namespace blockscale::cublaslt {
@@ -41,7 +42,7 @@ Pointers stand_ins() {
 }
 
 struct Descriptors {
-  SetupScope scope;  ///< any call may be the one that loads a kernel
+  gpu::RelaxedCapture scope;  ///< any call may be the one that loads a kernel
   const Library& library = Library::get();
   cublasLtHandle_t handle;
   Owned<cublasLtMatmulDesc_t> operation;

@@ -12,9 +12,9 @@ constexpr int kAlignment = 16;
 /// The fp32 values in that.
 constexpr int kWords = kAlignment / 4;
 
-bool is_number(const Factor& factor, float value) { return factor.data == nullptr && factor.value == value; }
+bool is_zero(const Factor& factor) { return factor.data == nullptr && factor.value == 0; }
 bool is_mxfp8(Format format) { return format == Format::kMxfp8 || format == Format::kMxfp8E5m2; }
-Format x_format_of(const Problem& problem) { return problem.x_format().value_or(problem.format()); }
+Format x_format_of(const Problem& problem) { return problem.quantized_x_format(); }
 
 /// Blockwise operands have rows in fours. So has w always, as its rows are the contiguous axis of the sums.
 int row_multiple_of_x(const Problem& problem) { return info(problem.format()).is_blockwise() ? kWords : 1; }
@@ -67,7 +67,7 @@ std::string Plan::objection(const Problem& problem, const Gpu& gpu, const Factor
   if (auto reason = objection_to_formats(x_format_of(problem), format, gpu.capability); !reason.empty()) return reason;
   if (const int multiple = kAlignment * info(format).codes_per_byte; problem.w_shape().cols % multiple != 0)
     return "it needs a K that is a multiple of " + std::to_string(multiple);
-  if (!is_number(beta, 0) && !can_write_output(problem)) {
+  if (!is_zero(beta) && !can_write_output(problem)) {
     return "it applies beta only to an output that it writes itself, which needs whole rows of 16 bytes, one tensor "
            "scale for each operand, no epilogue, and for blockwise FP8 an M that is a multiple of 4";
   }
@@ -145,7 +145,7 @@ int64_t Plan::prefix_bytes() const {
 bool Plan::combines_scalars() const {
   const Output& output = problem_.output;
   const bool are_usable = output.alpha.data != nullptr && beta_.data != nullptr && !problem_.derives_row_scale &&
-                          is_number(output.row_scale, 1) && is_number(output.column_scale, 1);
+                          output.row_scale.is_one() && output.column_scale.is_one();
   return gemm_.has_device_scalars && !are_usable;
 }
 

@@ -17,6 +17,7 @@
 #include "cuda/cutlass/row_writer.h"
 #include "cuda/cutlass/table.cuh"
 #include "cuda/runtime.h"
+#include "cuda/warp.cuh"
 
 namespace blockscale::gpu {
 
@@ -121,7 +122,7 @@ struct TableParams {
 
 template <class Config>
 __global__ void describe_groups(const __grid_constant__ TableParams<Config> params) {
-  cudaGridDependencySynchronize();
+  wait_for_previous();
   const unsigned matrix = blockIdx.x * blockDim.x + threadIdx.x;
   if (matrix < params.job.output.out.shape.batch) params.table.describe(params.job, static_cast<int>(matrix));
 }

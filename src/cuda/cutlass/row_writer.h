@@ -31,11 +31,12 @@ class RowWriter {
     if (col >= cols_) return;
     float scales[Run];
     float values[Run];
-    for_each<Run>([&](int i) { scales[i] = scale_, values[i] = 0; });
+    for_each_index<Run>([&](int i) { scales[i] = scale_, values[i] = 0; });
     if (output_.column_scale.varies_by_row())
-      for_each<Run>([&](int i) { scales[i] *= output_.column_scale.at(matrix_, col + i); });
-    if (output_.bias.data != nullptr) for_each<Run>([&](int i) { values[i] = output_.bias.load(matrix_, 0, col + i); });
-    for_each<Run>([&](int i) { values[i] = fmaf(sums[i], scales[i], values[i]); });
+      for_each_index<Run>([&](int i) { scales[i] *= output_.column_scale.at(matrix_, col + i); });
+    if (output_.bias.data != nullptr)
+      for_each_index<Run>([&](int i) { values[i] = output_.bias.load(matrix_, 0, col + i); });
+    for_each_index<Run>([&](int i) { values[i] = fmaf(sums[i], scales[i], values[i]); });
 
     if (output_.out.dtype == DType::kFloat32)
       return store<Run>(first_ + int64_t{col} * 4, [&](int i) { return bits_as<uint32_t>(values[i]); });
@@ -46,12 +47,6 @@ class RowWriter {
   }
 
  private:
-  template <int Count, class Function>
-  BLOCKSCALE_HD static void for_each(Function function) {
-    BLOCKSCALE_UNROLL
-    for (int i = 0; i < Count; ++i) function(i);
-  }
-
   template <int Count>
   struct alignas(std::min(Count * 4, 16)) Vector {
     uint32_t word[Count];
@@ -60,7 +55,7 @@ class RowWriter {
   template <int Count, class Function>
   BLOCKSCALE_HD static void store(char* to, Function word) {
     Vector<Count> vector;
-    for_each<Count>([&](int i) { vector.word[i] = word(i); });
+    for_each_index<Count>([&](int i) { vector.word[i] = word(i); });
     *reinterpret_cast<Vector<Count>*>(to) = vector;
   }
 

@@ -3,6 +3,7 @@
 #include "cuda/cutlass/native.h"
 #include "cuda/cutlass/row_writer.h"
 #include "cuda/kernels.h"
+#include "cuda/sums.h"
 #include "cuda/vendor_operands.h"
 
 namespace blockscale::gpu {
@@ -18,18 +19,13 @@ VendorOperands operands_for(const Problem& problem, const NativeKernel& kernel) 
   return {problem, {.order = order}, {.order = order, .alignment = kernel.w_alignment}};
 }
 
-/// Where the raw sums go if the kernel cannot write the output itself. It has no data yet.
-std::optional<Matrix> detour_of(const Problem& problem) {
-  const Matrix& out = problem.output.out;
-  if (RowWriter::can_write(out) && !problem.output.has_epilogue()) return std::nullopt;
-  Matrix sums = Matrix::scratch(nullptr, DType::kFloat32, out.shape, round_up(out.shape.cols, RowWriter::kLongestRun));
-  if (problem.groups.arrangement == Arrangement::kOffsets) sums.strides.batch = 0;
-  return sums;
+/// If the kernel cannot write the output itself, `finish` does.
+bool needs_pass(const Problem& problem) {
+  return !RowWriter::can_write(problem.output.out) || problem.output.has_epilogue();
 }
 
-int64_t bytes_of(const std::optional<Matrix>& sums) {
-  if (!sums) return 0;
-  return round_up(sums->strides.offset(sums->shape.batch - 1, sums->shape.rows, 0) * 4, VendorOperands::kAlignment);
+int64_t pass_bytes(const Problem& problem) {
+  return needs_pass(problem) ? round_up(sum_bytes(problem), VendorOperands::kAlignment) : 0;
 }
 
 std::string name_of(Format format) { return std::string(info(format).name); }
@@ -50,7 +46,7 @@ std::string CutlassVendor::objection(const Problem& problem, const Gpu& gpu) con
   if (problem.transforms_output()) return "it cannot gate or quantize its output";
   const NativeKernel* kernel = find(problem, gpu);
   if (kernel == nullptr) {
-    return "it has no kernel for an x in " + name_of(problem.x_format().value_or(problem.format())) + " and a w in " +
+    return "it has no kernel for an x in " + name_of(problem.quantized_x_format()) + " and a w in " +
            name_of(problem.format());
   }
   const auto [batch, n, k] = problem.w_shape();
@@ -65,13 +61,12 @@ std::string CutlassVendor::objection(const Problem& problem, const Gpu& gpu) con
 
 std::vector<Offer> CutlassVendor::offers(const Problem& problem, const Gpu& gpu) const {
   const NativeKernel& kernel = *find(problem, gpu);
-  const std::optional<Matrix> sums = detour_of(problem);
   const auto [rows, cols, depth] = kernel.tile;
   const std::string tile = std::to_string(rows) + "x" + std::to_string(cols);
-  const int64_t spare = bytes_of(sums) + kernel.workspace_bytes(problem.output.out.shape.batch, gpu.sms);
+  const int64_t spare = pass_bytes(problem) + kernel.workspace_bytes(problem.output.out.shape.batch, gpu.sms);
   return {{"cutlass_sm" + std::to_string(kernel.family * 10) + "_" + tile,
            "tile " + tile + "x" + std::to_string(depth) + ", cluster " + std::to_string(kernel.cluster) + ", " +
-               std::to_string(kernel.stages) + " stages" + (sums ? ", output by a second pass" : ""),
+               std::to_string(kernel.stages) + " stages" + (needs_pass(problem) ? ", output by a second pass" : ""),
            operands_for(problem, kernel).workspace_bytes(spare)}};
 }
 
@@ -79,13 +74,10 @@ void CutlassVendor::run(const Problem& problem, const Gpu& gpu, const Offer& /*o
                         Stream stream) const {
   const NativeKernel& kernel = *find(problem, gpu);
   const auto [x, w, output, spare] = operands_for(problem, kernel).convert(workspace, stream);
-  std::optional<Matrix> sums = detour_of(problem);
-  if (!sums) return kernel.run({x, w, output, problem.groups}, gpu.sms, spare, stream);
-  sums->data = spare;
-  Output raw;
-  raw.out = *sums;
-  kernel.run({x, w, raw, problem.groups}, gpu.sms, spare + bytes_of(sums), stream);
-  finish(*sums, output, problem.groups, stream);
+  if (!needs_pass(problem)) return kernel.run({x, w, output, problem.groups}, gpu.sms, spare, stream);
+  const Matrix sums = sums_of(problem, spare);
+  kernel.run({x, w, {.out = sums}, problem.groups}, gpu.sms, spare + pass_bytes(problem), stream);
+  finish(sums, output, problem.groups, stream);
 }
 
 const Vendor& cutlass_vendor() {
