@@ -3,6 +3,7 @@
 import re
 from itertools import accumulate, pairwise
 
+import pytest
 import torch
 from oracle import (
     BLOCKS,
@@ -66,6 +67,9 @@ BAD_COUNTS = {
 
 def pair_id(pair):
     return "-".join(str(kind).removeprefix("torch.") for kind in pair)
+
+
+main_pairs = pytest.mark.parametrize("pair", MAIN_PAIRS, ids=pair_id)
 
 
 def round_up(count, step):

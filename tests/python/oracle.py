@@ -4,6 +4,7 @@ from functools import cache
 
 import ml_dtypes
 import numpy as np
+import pytest
 import torch
 
 import blockscale as bs
@@ -33,6 +34,9 @@ FP8_PAIRS = [
 ]
 HALF_TYPES = (torch.bfloat16, torch.float16)
 FLOAT_TYPES = (*HALF_TYPES, torch.float32)
+
+formats = pytest.mark.parametrize("format", bs.FORMATS)
+half_types = pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
 
 
 def element_type(format):

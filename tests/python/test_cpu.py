@@ -15,6 +15,7 @@ from oracle import (
     check_every_way,
     check_exactly,
     every_way,
+    formats,
     like,
     ones,
     random_weight,
@@ -27,7 +28,6 @@ from oracle import (
 
 import blockscale as bs
 
-formats = pytest.mark.parametrize("format", bs.FORMATS)
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 

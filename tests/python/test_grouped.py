@@ -26,6 +26,7 @@ from grouped_oracle import (
     gaussian,
     grouped_calls,
     integers,
+    main_pairs,
     n_major,
     pair_id,
     poison,
@@ -43,6 +44,7 @@ from oracle import (
     aligned_inside_poison,
     check_all,
     check_equal,
+    formats,
     from_codes,
     inside_poison,
     is_fp8,
@@ -58,8 +60,6 @@ from oracle import (
 
 import blockscale as bs
 
-formats = pytest.mark.parametrize("format", bs.FORMATS)
-main_pairs = pytest.mark.parametrize("pair", MAIN_PAIRS, ids=pair_id)
 few_pairs = pytest.mark.parametrize("pair", FEW_PAIRS, ids=pair_id)
 arrangements = pytest.mark.parametrize("masked", [False, True], ids=["offsets", "counts"])
 # Each way of decoding w meets each way of reading x.

@@ -3,13 +3,13 @@
 import pytest
 import torch
 from grouped_oracle import (
-    MAIN_PAIRS,
     GroupedExpected,
     Groups,
     all_ones,
     check_grouped,
     each_kind,
     integers,
+    main_pairs,
     pair_id,
 )
 from oracle import (
@@ -22,6 +22,7 @@ from oracle import (
     check_equal,
     check_exactly,
     every_fp8_way,
+    formats,
     from_codes,
     inside_poison,
     layouts,
@@ -40,7 +41,6 @@ from blockscale.interop import cublaslt
 # The format or dtype of x, and the format of w.
 PAIRS = [(torch.bfloat16, format) for format in bs.FORMATS]
 PAIRS += [(torch.float16, "nvfp4"), (torch.float32, "mxfp4"), ("nvfp4", "nvfp4"), *FP8_PAIRS]
-formats = pytest.mark.parametrize("format", bs.FORMATS)
 few_and_many = pytest.mark.parametrize("m", [1, 136])
 
 
@@ -49,7 +49,6 @@ def pairs_where(condition=lambda kind, format: True):
 
 
 pairs = pairs_where()
-main_pairs = pytest.mark.parametrize("pair", MAIN_PAIRS, ids=pair_id)
 
 
 def check(x, q, answer, **keywords):

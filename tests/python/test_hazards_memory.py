@@ -18,6 +18,7 @@ from grouped_oracle import (
 from oracle import (
     check_equal,
     check_exactly,
+    formats,
     layouts,
     like,
     one_of_each_kernel,
@@ -28,8 +29,6 @@ from oracle import (
 
 import blockscale as bs
 from blockscale.interop import cublaslt, sglang
-
-formats = pytest.mark.parametrize("format", bs.FORMATS)
 
 
 @pytest.fixture

@@ -12,12 +12,13 @@ from oracle import (
     BLOCKWISE,
     FLOAT_TYPES,
     FP8_FORMATS,
-    HALF_TYPES,
     Expected,
     aligned_inside_poison,
     check_every_way,
     check_exactly,
     check_poison_around,
+    formats,
+    half_types,
     inside_poison,
     is_fp8,
     layouts,
@@ -29,9 +30,6 @@ from oracle import (
 )
 
 import blockscale as bs
-
-formats = pytest.mark.parametrize("format", bs.FORMATS)
-half_types = pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
 
 
 def fitted(k, format):

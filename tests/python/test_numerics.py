@@ -13,7 +13,9 @@ from oracle import (
     check_exactly,
     every_code,
     every_way,
+    formats,
     from_codes,
+    half_types,
     like,
     ones,
     random_weight,
@@ -25,8 +27,6 @@ from oracle import (
 
 import blockscale as bs
 
-formats = pytest.mark.parametrize("format", bs.FORMATS)
-half_types = pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
 few_and_many = pytest.mark.parametrize("m", [3, 12, 40])
 
 

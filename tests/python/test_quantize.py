@@ -4,13 +4,25 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from oracle import BLOCKS, BLOCKWISE, FP4, MX, element_type, like, linear_scales, random_weight, raw, swizzle, values
+from oracle import (
+    BLOCKS,
+    BLOCKWISE,
+    FLOAT_TYPES,
+    FP4,
+    MX,
+    element_type,
+    formats,
+    like,
+    linear_scales,
+    random_weight,
+    raw,
+    swizzle,
+    values,
+)
 
 import blockscale as bs
 from blockscale._native import native
 
-formats = pytest.mark.parametrize("format", bs.FORMATS)
-FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 RECIPES = [
     *[(format, None) for format in bs.FORMATS],
     *[(format, rounding) for format in MX for rounding in ("floor", "ceil", "even", "rceil")],

@@ -7,11 +7,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from oracle import BLOCKWISE, FP8_FORMATS, like, linear_scales, ones, random_weight, raw
+from oracle import BLOCKWISE, FP8_FORMATS, formats, like, linear_scales, ones, random_weight, raw
 
 import blockscale as bs
 
-formats = pytest.mark.parametrize("format", bs.FORMATS)
 hints = pytest.mark.parametrize("hint", [None, "mxfp8"])
 
 
