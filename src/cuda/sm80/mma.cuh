@@ -71,22 +71,31 @@ class MmaWarp {
       for (int left = turns; left > 0; --left) {
         const int current = last + stage_bytes == ring_bytes ? 0 : last + stage_bytes;
         wait_for_copies(ahead - 1);
-        sync_way(way_, warps);
+        sync_way(warps);
         const Extent steps = IsQuick ? Extent{} : loader.steps_of(chunk, cols_);
-        sums.template add<IsQuick>(ring + current, tile_.count, steps, may_be_broken,
-                                   [&]() __attribute__((always_inline)) {
-                                     if (left > ahead) {
-                                       loader.load_w(ring + last);
-                                       loader.load_x(ring + last);
-                                       loader.advance();
-                                     }
-                                     commit_copies();
-                                   });
+        const auto add = [&](int tokens) __attribute__((always_inline)) {
+          sums.template add<IsQuick>(ring + current, tokens, steps, may_be_broken,
+                                     [&]() __attribute__((always_inline)) {
+                                       if (left > ahead) {
+                                         loader.load_w(ring + last);
+                                         loader.load_x(ring + last);
+                                         loader.advance();
+                                       }
+                                       commit_copies();
+                                     });
+        };
+        // A narrow tile has too few MMAs to hide a branch between its runs.
+        if constexpr (IsQuick && Config::kFolds && Config::kTokens == kMmaTokens.front()) {
+          tile_.count > Config::kRunTokens ? add(Config::kTokens) : add(Config::kRunTokens);
+        } else {
+          add(tile_.count);
+        }
         last = current;
       }
       if (IsQuick && Config::kFolds) sums.unfold();
     };
     is_quick ? multiply(std::true_type()) : multiply(std::false_type());
+    if (loader.lacks_turn()) sync_way(warps);
     finish(sums.totals, column);
   }
 

@@ -44,16 +44,9 @@ __device__ inline void wait_for_copies(int groups_left) {
   }
 }
 
-/// racecheck cannot follow a barrier that has both its number and its count in a register.
-__device__ inline void sync_way(int way, int warps) {
-  static_assert(kMaxMmaWarps == 8);
-  __syncwarp();
-  asm volatile(
-      "{ .reg .pred p2, p4, p8; setp.eq.s32 p2, %1, 2; setp.eq.s32 p4, %1, 4; setp.eq.s32 p8, %1, 8;"
-      "@p2 barrier.sync %0, 64; @p4 barrier.sync %0, 128; @p8 barrier.sync 1, 256; }" ::"r"(1 + way),
-      "r"(warps)
-      : "memory");
-}
+/// Ways of several warps go in step with each other. A barrier for each would need its number in a register, and
+/// racecheck cannot follow that.
+__device__ inline void sync_way(int warps) { warps == 1 ? __syncwarp() : __barrier_sync(1); }
 
 /// Goes through the chunks of a way, once for each term of x. All that can be is worked out beforehand, because the
 /// warps of a way load at the same time, and the tensor cores would wait.
@@ -95,6 +88,8 @@ class MmaLoader {
   }
 
   __device__ int turns() const { return turns_; }
+  /// Whether the first way has one more.
+  __device__ bool lacks_turn() const { return turns_ * ways_ < chunks_ * params_.terms; }
 
   __device__ uint8_t row_state(int row) const {
     return params_.w.row_states[strip_ * kStripRows + (has_second_ ? row : row % kStripRows)];
