@@ -66,18 +66,19 @@ struct Groups {
   BLOCKSCALE_HD bool are_of_rows() const { return exist() && !are_along_k(); }
   BLOCKSCALE_HD bool are_along_k() const { return arrangement == Arrangement::kAlongK; }
 
-  BLOCKSCALE_HD int bound(int index) const {
-    const int value = std::max(bounds[index], 0);
-    return value >= limit ? limit : value & -granule;
-  }
+  BLOCKSCALE_HD int clamped(int value) const { return value >= limit ? limit : std::max(value, 0) & -granule; }
+  BLOCKSCALE_HD int bound(int index) const { return clamped(bounds[index]); }
 
-  /// `matrix` is negative for the groups before a slice.
+  /// `matrix` is negative for the groups before a slice. No branch comes between the loads, so that those of several
+  /// groups are in flight at once.
   BLOCKSCALE_HD Extent extent(int matrix) const {
     const bool has_counts = arrangement == Arrangement::kCounts;
-    const int start = has_counts ? 0 : bound(first + matrix);
-    const int length = std::max(lengths.data != nullptr ? std::min(lengths[first + matrix], limit - start)
-                                                        : bound(first + matrix + (has_counts ? 0 : 1)) - start,
-                                0);
+    const bool has_lengths = lengths.data != nullptr;
+    const Indices seconds = has_lengths ? lengths : bounds.from(has_counts ? 0 : 1);
+    const int own = bound(first + matrix);
+    const int second = clamped(seconds[first + matrix]);
+    const int start = has_counts ? 0 : own;
+    const int length = has_lengths ? std::min(second, limit - start) : std::max(second - start, 0);
     return whole > 0 ? Extent{0, length > 0 ? whole : 0} : Extent{start, length};
   }
 

@@ -114,6 +114,11 @@ __device__ bool has_halves(const FoldedMatrix& x) { return ScaleRecord::group_to
 template <class Source>
 constexpr int kWarpRows = 8 * kLaneRows<Source>;
 
+template <class Source>
+__device__ int row_in_block() {
+  return threadIdx.y * kWarpRows<Source> + threadIdx.x / 4;
+}
+
 /// `corner` is that of the block's rows and columns in the source.
 template <class E, class Source>
 __device__ __forceinline__ void fold_block(const Source& source, Position corner, const FoldedMatrix& x, Order order,
@@ -125,7 +130,7 @@ __device__ __forceinline__ void fold_block(const Source& source, Position corner
   const int half_of_tile = target.half_of_tile;
   const int lane = threadIdx.x;
   const int t = lane % 4;
-  const int in_group = threadIdx.y * kWarpRows<Source> + lane / 4;
+  const int in_group = row_in_block<Source>();
   const Position at{corner.batch, corner.row + in_group, corner.col + t * Quarter<E>::kCols};
   uint8_t* record = x.records + (target.tile * x.chunks() + target.chunk) * ScaleRecord::bytes(x.tile_tokens);
 
@@ -191,13 +196,17 @@ __global__ __launch_bounds__(kMostTokens / kWarpRows<Source> * 32,
                       static_cast<int>(group & halves),
                       blockDim.y};
   convert::join_stream(params, params.is_resident);
-  fold_block<E>(params.source, corner, x, params.order, target);
+  const Group whole{.matrix = static_cast<int>(corner.batch), .extent = {0, static_cast<int>(x.shape.rows)}};
+  fold_block<E>(view_of<E, false>(params.source, whole, corner.row + row_in_block<Source>()), corner, x, params.order,
+                target);
 }
 
 /// The tiles of groups of rows are those that `GroupScheduler` makes. Along K, a group's tile is a chunk.
 template <class E, class Source>
 __global__ __launch_bounds__(kMostTokens / kWarpRows<Source> * 32,
-                             2) void grouped_fold_kernel(const __grid_constant__ GroupedParams<Source> params) {
+                             std::is_same_v<Source, GatedQuantizing>
+                                 ? 1
+                                 : 2) void grouped_fold_kernel(const __grid_constant__ GroupedParams<Source> params) {
   const FoldedMatrix& x = params.x;
   const int halves = has_halves(x) ? 1 : 0;
   const int half = blockIdx.x & halves;
@@ -227,7 +236,7 @@ __global__ __launch_bounds__(kMostTokens / kWarpRows<Source> * 32,
     target.warps =
         group.is_along_k ? blockDim.y : min(strips * kStripRows / kWarpRows<Source>, static_cast<int>(blockDim.y));
     if (threadIdx.y >= target.warps) return;
-    const auto source = view_of<E>(params.source, group);
+    const auto source = view_of<E, true>(params.source, group, first_row + row_in_block<Source>());
     Position corner{0, first_row, int64_t{first_chunk} * kAtomCols};
 #pragma unroll 1
     for (int left = params.block_chunks; left > 0 && target.chunk < x.chunks();
@@ -252,9 +261,16 @@ void fold(const std::variant<QuantizedMatrix, PreparedMatrix, Quantizing>& sourc
         // Where there are blocks to spare, each takes several chunks for one search.
         const int block_chunks =
             along_k ? 1 : std::clamp<int64_t>(int64_t{tiling.most_tiles} * x.chunks() / (8 * current_gpu().sms), 1, 4);
-        const GroupedParams<Source> params{from, x, order, tiling, block_chunks};
         const int64_t across = (along_k ? x.tiles() : ceil_div(x.chunks(), block_chunks)) * (x.tile_tokens / tokens);
-        return launch<grouped_fold_kernel<E, Source>>(params.groups.grid(across, threads), params, stream);
+        const auto run_on = [&]<class Own>(const Own& own) {
+          const GroupedParams<Own> params{own, x, order, tiling, block_chunks};
+          launch<grouped_fold_kernel<E, Own>>(tiling.grid(across, threads), params, stream);
+        };
+        if constexpr (std::is_same_v<Source, Quantizing>) {
+          return from.input.is_gated ? run_on(GatedQuantizing{from}) : run_on(from);
+        } else {
+          return run_on(from);
+        }
       }
     }
     const auto in_matrix = static_cast<unsigned>(x.tiles() * x.tile_tokens / tokens);

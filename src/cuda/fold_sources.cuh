@@ -9,8 +9,17 @@
 
 namespace blockscale::gpu {
 
-/// With groups, the floats may be gated or gathered.
-struct FusedQuantizing : Quantizing {};
+/// With groups the floats may be gated, which would cost the others registers.
+struct GatedQuantizing : Quantizing {};
+
+/// A lane's row of floats. It is the same for every chunk, and takes few registers.
+template <bool IsGated>
+struct FloatRow {
+  Quantizing source;  ///< a reference would turn the reads of constants into generic loads
+  int batch;
+  int row;  ///< negative if there is none. Unless it is gated, it has been gathered
+  float tensor_scale;
+};
 
 /// The rows that a lane takes. One halves the time of a small pass, but atoms mix the bits of two.
 template <class Source>
@@ -31,48 +40,50 @@ __device__ void load_blocks(const QuantizedMatrix& q, Position at, Quarter<E> (&
   rows[0] = is_whole ? Quarter<E>::template load<true>(q, at) : Quarter<E>::template load<false>(q, at);
 }
 
-template <class E, std::derived_from<Quantizing> Source>
-__device__ void load_blocks(const Source& source, Position at, Quarter<E> (&rows)[1]) {
-  constexpr bool kIsFused = std::is_same_v<Source, FusedQuantizing>;
-  const Floats& input = source.input;
+template <class E, bool IsGated>
+__device__ void load_blocks(const FloatRow<IsGated>& own, Position at, Quarter<E> (&rows)[1]) {
+  const Floats& input = own.source.input;
   const Matrix& x = input.x;
-  if (at.row >= (kIsFused ? input.shape().rows : x.shape.rows)) return;
-  const float tensor_scale = source.tensor_scale.at(at.batch, at.row);
+  if (own.row < 0) return;
   Segment segments[2] = {};
-  if (size_of(x.dtype) == 2 && x.has_aligned_rows(16) && !(kIsFused && input.is_gated) &&
-      at.col + Quarter<E>::kCols <= x.shape.cols) {
-    const int64_t row = kIsFused ? input.source_row(at.row) : at.row;
+  if (!IsGated && size_of(x.dtype) == 2 && x.has_aligned_rows(16) && at.col + Quarter<E>::kCols <= x.shape.cols) {
     // With no branch between them, all the loads are in flight at once.
-    Codes<BFloat16> packed[2] = {};
-    for_each_index<2>([&](int i) {
-      if (row >= 0) packed[i] = reinterpret_cast<const Codes<BFloat16>*>(x.address(at.batch, row, at.col))[i];
-    });
+    const auto* from = reinterpret_cast<const Codes<BFloat16>*>(x.address(own.batch, own.row, at.col));
+    const Codes<BFloat16> packed[2] = {from[0], from[1]};
     for_each_index<2>([&](int i) {
       segments[i] = x.dtype == DType::kBFloat16 ? widen<BFloat16>(packed[i]) : widen<Float16>(packed[i]);
     });
   } else {
     // The gates are too long to repeat.
 #pragma unroll 1
-    for (Position own = at; own.col < at.col + Quarter<E>::kCols; own.col += kSegment) {
+    for (Position next{own.batch, own.row, at.col}; next.col < at.col + Quarter<E>::kCols; next.col += kSegment) {
       segments[0] = segments[1];
-      segments[1] = kIsFused ? load_segment(input, own) : load_segment(x, own);
+      segments[1] = IsGated ? load_segment(input, next) : load_segment(x, next);
     }
   }
-  const Recipe<E> recipe(default_rounding(source.format), tensor_scale);
+  const Recipe<E> recipe(default_rounding(own.source.format), own.tensor_scale);
   for_each_index<2>([&](int i) { segments[i] = recipe.rescale(segments[i]); });
   const ScaleChoice choice = recipe.choose(max(peak_of(segments[0]), peak_of(segments[1])));
   const Codes<E> codes[2] = {Recipe<E>::encode(segments[0], choice), Recipe<E>::encode(segments[1], choice)};
   rows[0] = {bits_as<decltype(rows[0].codes)>(codes), choice.bits};
 }
 
-template <class E>
-__device__ QuantizedMatrix view_of(const QuantizedMatrix& q, const Group& group) {
-  return q.of_group<E>(group);
-}
-
-template <class E>
-__device__ FusedQuantizing view_of(const Quantizing& source, const Group& group) {
-  return {{source.input.of_group(group), source.format, source.tensor_scale.of_group(group)}};
+/// What a lane reads of a source, given its `row` in a `group`. A dense matrix is a group of all its rows.
+template <class E, bool IsGrouped, class Source>
+__device__ decltype(auto) view_of(const Source& source, const Group& group, int row) {
+  if constexpr (std::derived_from<Source, Quantizing>) {
+    constexpr bool kIsGated = std::is_same_v<Source, GatedQuantizing>;
+    const Floats& input = source.input;
+    if (row >= group.extent.count) return FloatRow<kIsGated>{source, 0, -1, 1};
+    row += group.extent.first;
+    return FloatRow<kIsGated>{source, IsGrouped && input.is_gathered() ? 0 : group.matrix,
+                              IsGrouped && !kIsGated ? static_cast<int>(input.source_row(row)) : row,
+                              source.tensor_scale.at(group.matrix, row)};
+  } else if constexpr (IsGrouped) {
+    return source.template of_group<E>(group);
+  } else {
+    return source;
+  }
 }
 
 }  // namespace blockscale::gpu

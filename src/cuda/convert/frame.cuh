@@ -201,7 +201,8 @@ inline Tiling choose_tiling(Shape shape, TileNeeds needs, int64_t group_rows = k
     const auto wastes = [&] { return round_up(shape.cols, tiling.tile_cols()) * 7 > shape.cols * 8; };
     for (tiling.width_shift = widest_shift; tiling.width_shift > kSquareShift && wastes();) --tiling.width_shift;
     tiling.passes = std::clamp(kTileBytes / (kThreads * needs.segment_bytes), 1, kMaxPasses);
-    while (tiling.passes > 1 && (blocks() < 2 * sms || tiling.tile_rows() > 2 * group_rows)) tiling.passes /= 2;
+    // In less than one full wave, all the blocks would load and then all convert.
+    while (tiling.passes > 1 && (blocks() < 5 * sms || tiling.tile_rows() > 2 * group_rows)) tiling.passes /= 2;
   }
   if (!needs.has_fixed_bytes) tiling.passes = std::min(tiling.passes, ceil_div(tiling.rows, tiling.pass_rows()));
   tiling.row_tiles = ceil_div(tiling.rows, tiling.tile_rows());
