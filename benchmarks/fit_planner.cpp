@@ -37,15 +37,16 @@ std::vector<Case> read_cases(std::istream& in) {
        in >> format >> activations >> is_prepared >> groups >> work.m >> work.n >> work.k >> name >> time;) {
     work.format = parse_format(format);
     const bool is_approximate = activations == "approximate";
-    const auto x_format =
-        activations == "bf16" || is_approximate ? std::nullopt : std::optional(parse_format(activations));
-    work.prepared = is_prepared ? std::optional(order_for(work.format, x_format)) : std::nullopt;
+    const bool is_quantized = activations != "bf16" && !is_approximate;
+    const Format x_format = is_quantized ? parse_format(activations) : Format::kNvfp4;
+    work.prepared =
+        is_prepared ? std::optional(is_quantized ? order_for(work.format, x_format) : Order::k16Bit) : std::nullopt;
     work.can_stream = work.prepared != Order::k8Bit;
-    work.fp8_x = is_approximate                   ? Fp8Source::kFolded
-                 : !x_format                      ? Fp8Source::kNone
-                 : info(*x_format).is_blockwise() ? Fp8Source::kInPlace
-                                                  : Fp8Source::kFolded;
-    work.stages_x = x_format.has_value();
+    work.fp8_x = is_approximate                  ? Fp8Source::kFolded
+                 : !is_quantized                 ? Fp8Source::kNone
+                 : info(x_format).is_blockwise() ? Fp8Source::kInPlace
+                                                 : Fp8Source::kFolded;
+    work.stages_x = is_quantized;
     work.arrangement = groups > 0 ? Arrangement::kOffsets : Arrangement::kDense;
     work.batch = std::max<int64_t>(groups, 1);
     work.expected_rows = groups > 0 ? work.m : 0;
@@ -65,7 +66,7 @@ struct Score {
   double regret = 0;  ///< of the choice against the best, on average
   double worst_regret = 0;
 
-  double loss() const { return error + 2 * regret + worst_regret / 20; }
+  double loss() const { return error + 4 * regret + worst_regret / 8; }
 };
 
 Score score(const Constants& constants, const std::vector<Case>& cases) {
@@ -102,7 +103,9 @@ void fit(const std::vector<Case>& cases) {
   const Workload& first = cases.at(0).work;
   const int kind = first.is_grouped() ? 2 : first.fp8_x != Fp8Source::kNone ? 1 : 0;
   const std::pair fitted(kStarts[kind] / sizeof(double), (kStarts[kind + 1] - kStarts[kind]) / sizeof(double));
-  constexpr int kTrials = 12000;
+  std::cerr << "before: choices slower by " << std::expm1(best.regret) << " on average and "
+            << std::expm1(best.worst_regret) << " at worst\n";
+  constexpr int kTrials = 20000;
   for (int i = 0; i < kTrials; ++i) {
     Constants trial = constants;
     const double size = 0.02 + 0.3 * (kTrials - i) / kTrials;

@@ -68,7 +68,7 @@ def _shortlist(found: list[Algorithm]) -> list[Algorithm]:
     seen: Counter[object] = Counter()
     kept = []
     for rank, name in enumerate(found):
-        family = name.split("_")[0], *(part in name for part in ("_swapped", "_rowpair", "_folded", "_then_pass"))
+        family = name.split("_")[0], *(part in name for part in ("_swapped", "_folded", "_then_pass"))
         seen[family] += 1
         if rank < BEST_ESTIMATED or seen[family] <= BEST_OF_EACH_FAMILY[name.backend]:
             kept.append(name)

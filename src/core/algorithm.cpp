@@ -39,10 +39,7 @@ std::string Algorithm::name() const {
   const std::string tile = kFamilies[static_cast<int>(kernel)] + std::to_string(tokens) +
                            (kernel == Kernel::kStream ? "" : "x" + std::to_string(rows()));
   return tile + (ways > 1 ? "_ways" + std::to_string(ways) : "") + (split > 1 ? "_split" + std::to_string(split) : "") +
-         (half_sm ? "_half" : "") + (is_exact ? "_exact" : "") +
-         (shares_rows ? "_rowpair"
-          : is_pair   ? "_pair"
-                      : "") +
+         (half_sm ? "_half" : "") + (is_exact ? "_exact" : "") + (is_pair ? "_pair" : "") +
          (is_swapped ? "_swapped" : "") + (folds_w ? "_folded" : "") + (ends == Ends::kInPass ? "_then_pass" : "");
 }
 
@@ -68,8 +65,8 @@ WgmmaLaunch wgmma_launch(const Workload& call, const Algorithm& algorithm, const
   const auto shape = WgmmaShape::of(algorithm, work.arrangement);
   const int pair = algorithm.is_pair ? 2 : 1;
   WgmmaLaunch launch{};
-  launch.col_tiles = static_cast<int>(ceil_div(work.n, algorithm.cluster_rows()));
-  launch.token_tiles = static_cast<int>(ceil_div(work.m, algorithm.cluster_tokens()));
+  launch.col_tiles = static_cast<int>(ceil_div(work.n, pair * algorithm.rows()));
+  launch.token_tiles = static_cast<int>(ceil_div(work.m, algorithm.tokens));
   launch.tiles = work.batch * launch.token_tiles * launch.col_tiles;
   if (work.has_row_groups()) {
     const int size = algorithm.group_tile_rows();

@@ -36,15 +36,14 @@ enum class Ends : uint8_t { kPlainly, kDirectly, kFused, kInPass };
 /// Rows of x are called tokens, to tell them from the rows of w, which are the columns of the output.
 struct Algorithm {
   Kernel kernel = Kernel::kStream;
-  int tokens = 0;            ///< in a tile
-  int groups = 0;            ///< for wgmma, the rows of w in a tile, in groups of 64; for mma, in warps of 32
-  int ways = 1;              ///< warps that share the same rows, and take its chunks in turn
-  int split = 1;             ///< blocks of a cluster that share a tile along K
-  bool half_sm = false;      ///< leaves room for a second block on the SM, of this call or of the next
-  bool is_exact = false;     ///< adds up each 32 columns in fp32, for a K too long for the tensor cores' own sums
-  bool is_pair = false;      ///< two blocks take the same tokens, and each loads half of them for both
-  bool shares_rows = false;  ///< the pair takes the same rows instead, and other tokens
-  bool is_swapped = false;   ///< w takes the place of the tokens, where a scale that 128 rows share costs least
+  int tokens = 0;           ///< in a tile
+  int groups = 0;           ///< for wgmma, the rows of w in a tile, in groups of 64; for mma, in warps of 32
+  int ways = 1;             ///< warps that share the same rows, and take its chunks in turn
+  int split = 1;            ///< blocks of a cluster that share a tile along K
+  bool half_sm = false;     ///< leaves room for a second block on the SM, of this call or of the next
+  bool is_exact = false;    ///< adds up each 32 columns in fp32, for a K too long for the tensor cores' own sums
+  bool is_pair = false;     ///< two blocks take the same tokens, and each loads half of them for both
+  bool is_swapped = false;  ///< w takes the place of the tokens, where a scale that 128 rows share costs least
 
   bool folds_w = false;  ///< a pass folds w as one does x, so that the kernel need not decode it
   Ends ends = Ends::kPlainly;
@@ -54,9 +53,6 @@ struct Algorithm {
   int cluster() const { return is_pair ? 2 : split; }
   /// The most rows of a group that a cluster takes.
   int group_tile_rows() const;
-  /// What a cluster takes.
-  int cluster_tokens() const { return tokens * (shares_rows ? 2 : 1); }
-  int cluster_rows() const { return rows() * (is_pair && !shares_rows ? 2 : 1); }
   std::string name() const;
 };
 

@@ -38,9 +38,10 @@ class Estimator {
     const double atom = (is_fp4() ? model_.stream_atom_fp4 : model_.stream_atom_fp8) +
                         (algorithm_.tokens > 8 ? model_.stream_atom_second_tile : 0) +
                         (work_.prepared ? 0 : model_.stream_atom_unprepared);
-    const double block = strips * rounds * atom * (is_fp16() ? kFp16Work : 1) +
-                         launch.passes * (model_.stream_pass + rounds * m * model_.stream_round_per_token) +
-                         (algorithm_.split > 1 ? model_.stream_exchange : 0);
+    const double block =
+        strips * rounds * atom * (is_fp16() ? kFp16Work : 1) +
+        launch.passes * (model_.stream_pass + rounds * m * model_.stream_round_per_token) +
+        (algorithm_.split > 1 ? model_.stream_exchange + strips * model_.stream_exchange_per_strip : 0);
     const auto waves =
         static_cast<double>(ceil_div(work_.batch * launch.clusters_per_matrix, gpu_.clusters[algorithm_.split]));
     const double idle_memory = model_.stream_idle_memory + m * model_.stream_idle_memory_per_token;
@@ -69,19 +70,17 @@ class Estimator {
     const double chunks = ceil_div(work_.x_chunks(algorithm_), split);
     const double atoms = algorithm_.groups * round_up(static_cast<int>(chunks), algorithm_.ways);
 
-    const double load = static_cast<double>(turns) - skipped_turns(launch);
+    const auto load = static_cast<double>(turns);
     // Clusters of these sizes do not tile a GPC, so those of consecutive kernels land on the SMs unevenly.
     const bool is_uneven = half_sm && (split & (split - 1)) != 0;
     const double crowding = is_uneven ? 1 + costs_.crowding_per_group * algorithm_.groups * algorithm_.ways : 1;
     const double x_lead = (launch.x_stages - 1.0) * shape.x_stage_cols() / kAtomCols;
-    const bool shares_tokens = algorithm_.is_pair && !algorithm_.shares_rows;
     const double x_latency = costs_.l2_latency + (algorithm_.is_pair ? model_.fp8_pair_latency : 0);
     const double w_latency = launch.token_tiles == 1 ? costs_.memory_latency : costs_.l2_latency;
 
-    const double x_bytes = tokens * kAtomCols * (!shape.is_fp8 ? 2 : shares_tokens ? model_.fp8_pair_share : 1);
-    const double w_bytes =
-        algorithm_.groups * 4 * launch.atom_bytes * (algorithm_.shares_rows ? model_.fp8_row_pair_share : 1);
-    const double megabytes = chunks * (x_bytes + w_bytes) / kMegabyte;
+    const double x_bytes = tokens * kAtomCols * (!shape.is_fp8 ? 2 : algorithm_.is_pair ? model_.fp8_pair_share : 1);
+    const double megabytes =
+        chunks * (x_bytes * costs_.l2_share_of_x + algorithm_.groups * 4 * launch.atom_bytes) / kMegabyte;
     const double loops =
         crowding *
         overlapped({load / together * chunks * w_latency / (launch.w_stages - 1),
@@ -212,20 +211,6 @@ class Estimator {
 
   double memory() const { return static_cast<double>(layout_.bytes(work_.batch)) / kMegabyte * model_.memory_per_mb; }
 
-  /// What the busiest SM saves because its last tiles have rows for only one warpgroup.
-  double skipped_turns(const WgmmaLaunch& launch) const {
-    const Workload seen = work_.seen_by(algorithm_);
-    const auto shape = WgmmaShape::of(algorithm_);
-    const int64_t last_rows = (seen.n - 1) % algorithm_.cluster_rows() + 1;
-    if (!shape.has_one_ring() || shape.is_fused || !info(seen.format).is_blockwise() || algorithm_.groups == 1 ||
-        last_rows > kGroupRows)
-      return 0;
-    const int clusters = gpu_.clusters[algorithm_.cluster()];
-    const int64_t whole_tiles = launch.tiles - work_.batch * launch.token_tiles;
-    return static_cast<double>(ceil_div(launch.tiles, clusters) - ceil_div(whole_tiles, clusters)) *
-           model_.fp8_skipped_share;
-  }
-
   /// One atom's share of the time of an SM with this many multiplying warpgroups.
   double wgmma_atom(double tokens, double groups) const {
     const double decoding = is_fp4() && is_fp16() ? kFp16Work : 1;
@@ -247,8 +232,11 @@ class Estimator {
     if (algorithm_.is_fp8() ? work_.fp8_x != Fp8Source::kFolded && !algorithm_.is_swapped
                             : info(work_.format).is_blockwise()) {
       const bool in_turns = !algorithm_.is_fp8() && WgmmaShape::of(algorithm_).takes_turns() && algorithm_.groups == 2;
-      mma += tokens * (in_turns ? model_.rescale_per_token_in_turns : costs_.rescale_per_token);
-      latency += tokens * costs_.rescale_latency_per_token;
+      const bool is_square = algorithm_.is_fp8() && work_.format == Format::kFp8_128x128 &&
+                             !WgmmaShape::of(algorithm_).is_light() && algorithm_.ends != Ends::kFused;
+      const double rescaled = tokens * (is_square ? model_.fp8_square_share : 1);
+      mma += rescaled * (in_turns ? model_.rescale_per_token_in_turns : costs_.rescale_per_token);
+      latency += rescaled * costs_.rescale_latency_per_token;
     }
     return overlapped({mma, issue, latency / groups});
   }

@@ -66,9 +66,6 @@ void add_tile(const Workload& work, const Gpu& gpu, Algorithm tile, std::vector<
           Algorithm pair = tile;
           pair.is_pair = true;
           if (tile.is_fp8() && !shape.is_light() && (tile.is_swapped || !work.has_row_groups())) consider(pair);
-          pair.shares_rows = true;
-          if (tile.is_swapped && !tile.folds_w && shape.max_groups() == 2 && !shape.is_fused && !work.is_grouped())
-            consider(pair);
         }
       }
     }

@@ -17,13 +17,12 @@ constexpr std::array<Phrase, 4> kFamilies = {{
 }};
 
 /// The number in a part of a name takes the place of #.
-constexpr std::array<Phrase, 9> kParts = {{
+constexpr std::array<Phrase, 8> kParts = {{
     {"ways", "K shared by # sets of warps"},
     {"split", "K split over # blocks"},
     {"half", "half an SM"},
     {"exact", "sums moved to fp32 every 32 columns"},
     {"pair", "pairs of blocks share their loads"},
-    {"rowpair", "pairs of blocks share their loads of the row side"},
     {"swapped", "x and w trade sides"},
     {"folded", "w folded by a pass"},
     {"then", "a pass gates or quantizes"},

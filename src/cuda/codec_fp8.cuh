@@ -76,6 +76,14 @@ struct Fp8Codec<Folded> : Fp8Codec<Blockwise> {
   using Fp8Codec<Blockwise>::Fp8Codec;
 };
 
+/// The encoding of `fp8_128x128`, where a lane's two rows have one scale.
+struct Square : Blockwise {};
+
+template <>
+struct Fp8Codec<Square> : Fp8Codec<Blockwise> {
+  using Fp8Codec<Blockwise>::Fp8Codec;
+};
+
 /// The codes were lowered when they were prepared; see lowering.h.
 template <>
 struct Fp8Codec<Mxfp8> {

@@ -310,7 +310,7 @@ def one_of_each_kernel(x, w, bias=None, **keywords):
     for name in names:
         kind = (
             name.split("x")[0],
-            *(word in name for word in ("split", "ways", "_pair", "rowpair", "swapped", "folded")),
+            *(word in name for word in ("split", "ways", "pair", "swapped", "folded")),
         )
         family = name.split("_")[0]
         kinds.setdefault(family if has_fp8 and family != "wgmma8" else kind, name)

@@ -54,7 +54,7 @@ def test_which_pairings_have_fp8_kernels(x_format, format):
                 assert len(set(names)) == len(names), (label, m, names)
                 for name in (name for name in names if name.startswith("wgmma8_")):
                     assert re.fullmatch(
-                        r"wgmma8_\d+x\d+(_ways\d+)?(_split\d+)?(_half)?(_(row)?pair)?(_swapped)?(_folded)?", name
+                        r"wgmma8_\d+x\d+(_ways\d+)?(_split\d+)?(_half)?(_pair)?(_swapped)?(_folded)?", name
                     )
 
 
@@ -63,7 +63,7 @@ def test_paired_swapped_and_folded_kernels_are_on_offer():
     """Without them, the other tests would pass and say nothing of them."""
     x = ones((1100, 1184), "fp8_1x128", "cuda")
     for label, w in layouts(ones((4360, 1184), "fp8_128x128", "cuda")).items():
-        for word in ("_pair", "_rowpair", "_swapped"):
+        for word in ("_pair", "_swapped"):
             assert any(word in name for name in bs.algorithms(x, w)), (label, word)
     for label, w in layouts(ones((4360, 1184), "mxfp4", "cuda")).items():
         for x_format, ending in (("fp8_1x128", "_pair_swapped_folded"), ("mxfp8", "_pair_folded")):

@@ -22,8 +22,11 @@ constexpr const auto& tokens_for() {
 template <class E, Scaling XScaling, Ragged kRagged, bool IsFused = false>
 void launch_tile(const Multiplication& job, Stream stream) {
   with_tokens<tokens_for<XScaling, kRagged, IsFused>()>(job.algorithm.tokens, [&](auto n) {
+    constexpr WgmmaShape kShape{n, true, kRagged, IsFused};
+    // Light tiles wait for memory, and would gain nothing.
+    using Own = std::conditional_t<std::is_same_v<E, Square> && kShape.is_light(), Blockwise, E>;
     if constexpr (n >= kLeastTokensToFoldWeights || !std::is_same_v<E, Folded>)
-      launch_wgmma<Fp8Config<E, XScaling, WgmmaShape{n, true, kRagged, IsFused}>>(job, stream);
+      launch_wgmma<Fp8Config<Own, XScaling, kShape>>(job, stream);
   });
 }
 
@@ -42,6 +45,8 @@ void multiply_fp8(const Multiplication& job, Stream stream) {
   }
   if constexpr (E::kIsBlockwise && !IsFused) {
     if (job.groups.are_along_k()) return launch_tile<E, Scaling::kByToken, kChunks>(job, stream);
+    if (!is_recorded && job.work.format == Format::kFp8_128x128)
+      return launch_tile<Square, Scaling::kByToken, kTokens>(job, stream);
   }
   if constexpr (!E::kIsNvfp4) {
     if (!is_recorded) return launch_tile<E, Scaling::kByToken, kTokens, IsFused>(job, stream);

@@ -7,7 +7,7 @@
 //
 // Usually a block takes tiles in turn. After each tile's x, the x ring lends each group one stage for its output, and
 // the loader stores that stage when it comes round to it again. So the stores run under the next tile's multiplying.
-// Two such blocks may be a pair that shares its tokens or its rows. Otherwise a cluster takes one tile, its blocks
+// Two such blocks may be a pair that shares its tokens. Otherwise a cluster takes one tile, its blocks
 // split K, and they finish through an `Exchange`.
 //
 // With groups, the multiplying warps first list the block's tiles from the bounds. A tile of a group has any number of
@@ -84,10 +84,7 @@ class Multiplier {
       const auto multiply = [&](auto& own) __attribute__((always_inline)) {
         if constexpr (Config::kIsFp8) {
           const int chunks = kIsAlongK ? tile.count : chunks_;
-          const int rows =
-              Config::kSkipsEmptyRows ? static_cast<int>(params_.output.out.shape.cols) - tile.first_col : tile.count;
-          if ((Config::kSkipsEmptyRows || Config::kRagged == Ragged::kRows) &&
-              rows <= uniform(strip / 4) * kGroupRows) {
+          if (Config::kRagged == Ragged::kRows && tile.count <= uniform(strip / 4) * kGroupRows) {
             pass_over(chunks);
           } else if (!kIsAlongK || chunks > 0) {
             own.multiply(w_, x_, chunks, block_.records, w_scales, states.tops, states.is_exact);

@@ -94,7 +94,6 @@ struct WgmmaBlock {
   __device__ bool is_pair() const {
     return Config::kIsFp8 && !Config::kIsLight && Config::kRagged != Ragged::kTokens && params.is_pair;
   }
-  __device__ bool shares_rows() const { return Config::kMayShareRows && params.shares_rows; }
 
   /// Run by a warp. `function` is also told whether a tile is the first, and the last. It must call `begin`.
   template <bool Multiplies, class Function>
@@ -136,9 +135,8 @@ struct WgmmaBlock {
 #pragma unroll 1
     for (unsigned index = cute::cluster_id_in_grid().x; index < scheduler.tiles; index += cute::cluster_grid_dims().x) {
       const Tile tile = scheduler.tile(index);
-      const int rank = is_pair() ? cute::block_rank_in_cluster() : 0;
-      const int2 own = shares_rows() ? int2{rank * Config::kTokens, 0} : int2{0, rank * params.groups * kGroupRows};
-      function(Tile{uniform(tile.batch), uniform(tile.first_token + own.x), uniform(tile.first_col + own.y)},
+      const int own = is_pair() ? cute::block_rank_in_cluster() * params.groups * kGroupRows : 0;
+      function(Tile{uniform(tile.batch), uniform(tile.first_token), uniform(tile.first_col + own)},
                index < cute::cluster_grid_dims().x, index + cute::cluster_grid_dims().x >= scheduler.tiles);
     }
   }

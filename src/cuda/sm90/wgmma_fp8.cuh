@@ -27,9 +27,6 @@ struct Fp8Config : TileConfig<Encoding, Shape, Tokens> {
   static constexpr Scaling kScaling = XScaling;
   static constexpr bool kTakesTurns = false;
   static constexpr bool kEndsSwapped = Shape.is_fused && XScaling == Scaling::kByGroup;
-  /// With more groups the loaders have too few registers for it.
-  static constexpr bool kMayShareRows =
-      Shape.max_groups() == 2 && XScaling == Scaling::kByGroup && !Shape.is_fused && Shape.ragged == Ragged::kNothing;
 
   /// Blockwise and folded codes need no decoding, so the tensor cores read them from shared memory too.
   static constexpr bool kDecodes = !Encoding::kIsBlockwise;
@@ -44,7 +41,7 @@ struct Fp8Config : TileConfig<Encoding, Shape, Tokens> {
       XScaling == Scaling::kAsRecorded ? ScaleRecord::group_tokens(Shape.tokens) : std::gcd(kPartTokens, 128);
 
   /// Whether the loader copies the scales of w one by one, and how many tokens share each that it copies of x.
-  static constexpr bool kGathersW = std::is_same_v<Encoding, Blockwise>;
+  static constexpr bool kGathersW = Encoding::kIsBlockwise && !std::is_same_v<Encoding, Folded>;
   static constexpr int kGatheredTokens = XScaling == Scaling::kAsRecorded ? 0
                                          : XScaling == Scaling::kByToken  ? 1
                                                                           : kGroupTokens;
@@ -112,6 +109,10 @@ class Fp8WarpTile : public TileSums<Config::kTokens> {
   /// A folded FP4 row has one scale, which waits in `factor` unless the sums could overflow without it.
   static constexpr bool kDefersRows = E::kBits == 4;
 
+  /// Where the rows share a scale, it is multiplied into those of the tokens: half the products, and most under the
+  /// MMAs.
+  static constexpr bool kScalesTokens = std::is_same_v<E, Square>;
+
   /// The sums of one part of a chunk, and what they are to be multiplied by.
   struct Partial {
     float sums[kPartSums];
@@ -169,8 +170,7 @@ class Fp8WarpTile : public TileSums<Config::kTokens> {
       partial.tokens = at.record() + at.token_offset;
 
 #pragma unroll
-      for (int i = 0; i < kEarlyRuns; ++i)
-        partial.of_run[i] = load_now<float4>(partial.tokens + 64 * (part * kPartRuns + i));
+      for (int i = 0; i < kEarlyRuns; ++i) partial.of_run[i] = load_run(partial, part * kPartRuns + i);
     } else {
 #pragma unroll
       for (int i = 0; i < kPartGroups; ++i) {
@@ -186,6 +186,17 @@ class Fp8WarpTile : public TileSums<Config::kTokens> {
     }
   }
 
+  __device__ __forceinline__ static float4 load_run(const Partial& partial, int run) {
+    float4 four = load_now<float4>(partial.tokens + 64 * run);
+    if constexpr (kScalesTokens) {
+      for (float* scale : {&four.x, &four.y, &four.z, &four.w}) {
+        *scale = product(*scale, partial.rows.x);
+        cute::warpgroup_fence_operand(*scale);
+      }
+    }
+    return four;
+  }
+
   /// Returns a word of the last scales that it read.
   template <Scaling Way>
   __device__ __forceinline__ uint32_t add(int part, const Partial& partial) {
@@ -199,9 +210,9 @@ class Fp8WarpTile : public TileSums<Config::kTokens> {
       return 0;
     } else {
       float4 four;
-      add_by_token<!kDefersRows>(part, partial.sums, partial.rows, [&](int run) {
+      add_by_token<!kDefersRows && !kScalesTokens>(part, partial.sums, partial.rows, [&](int run) {
         const int in_part = run - part * kPartRuns;
-        four = in_part < kEarlyRuns ? partial.of_run[in_part] : load_now<float4>(partial.tokens + 64 * run);
+        four = in_part < kEarlyRuns ? partial.of_run[in_part] : load_run(partial, run);
         return four;
       });
       return __float_as_uint(four.x);

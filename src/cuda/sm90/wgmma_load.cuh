@@ -17,24 +17,6 @@ __device__ __forceinline__ void wait_for_previous_kernel(const WgmmaBlock<Config
   if (has_one_tile && block.chunks <= block.w.stages + block.params.launch.lead) let_next_start();
 }
 
-/// A block of a pair may write to the other's stage once both have claimed it.
-class Meeting {
- public:
-  __device__ explicit Meeting(WgmmaHeader& header) : other_is_ready_(header.other_is_ready) {}
-
-  /// Run by one thread.
-  __device__ void announce(int rank) const { other_is_ready_[position_.stage].arrive(rank ^ 1, true); }
-
-  __device__ void wait() {
-    other_is_ready_[position_.stage].wait(position_.phase);
-    position_.advance(2);
-  }
-
- private:
-  EmptyBarrier* other_is_ready_;
-  RingPosition position_;
-};
-
 /// Run by a loader, for a stage that is lent for the output.
 template <bool Gathers>
 __device__ inline void arrive_with_nothing(FullBarrier& full) {

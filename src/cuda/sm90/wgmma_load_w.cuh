@@ -29,12 +29,7 @@ __device__ __forceinline__ void load_weights(WgmmaBlock<Config>& block, int lane
   const int block_first_chunk =
       uniform(block.first_chunk < params.layout.chunks ? block.first_chunk : block.first_chunk % params.layout.chunks);
 
-  const bool shares_rows = block.shares_rows();
-  const int rank = shares_rows ? cute::block_rank_in_cluster() : 0;
-  const int blocks = shares_rows ? 2 : 1;
-
   Pacer pacer(params.launch.in_flight);
-  Meeting meeting(block.header);
 
   block.template for_each_tile<false>([&](Tile tile, bool is_first, bool is_last) {
     const bool is_read_once = Config::kRagged == Ragged::kTokens ? tile.is_only : params.launch.token_tiles == 1;
@@ -47,9 +42,9 @@ __device__ __forceinline__ void load_weights(WgmmaBlock<Config>& block, int lane
     const int first_row = is_gated ? tile.first_col / 2 : tile.first_col;
     const bool is_standard = Config::kGathersW && params.w.step.y == 0;
     const BoxOfTile box =
-        kHasEdge ? params.w_edge.box(params.w.map, first_row, rows / blocks) : BoxOfTile{params.w.map, first_row, rows};
-    const int bytes = (kHasEdge ? blocks * box.rows * kAtomCols : box_bytes) + record_bytes;
-    int3 corner = params.w.at(tile.batch, box.first_row + rank * box.rows);
+        kHasEdge ? params.w_edge.box(params.w.map, first_row, rows) : BoxOfTile{params.w.map, first_row, rows};
+    const int bytes = (kHasEdge ? box.rows * kAtomCols : box_bytes) + record_bytes;
+    int3 corner = params.w.at(tile.batch, box.first_row);
     if (is_gated) (is_standard ? corner.y >>= 5 : corner.z >>= 1);
     const int last_row = kHasRaggedRows ? tile.first_col + tile.count - 1 : params.w_scales.last_row;
     ScaleGather<Config::kGathersW ? kMostRows : 0> scales(params.w_scales, tile.batch, first_row, last_row, 1,
@@ -60,22 +55,15 @@ __device__ __forceinline__ void load_weights(WgmmaBlock<Config>& block, int lane
       if (left <= lead && lane == 0 && atomicMax(&block.header.previous_has_ended, 0) != 0) let_next_start();
       kIsPaced ? pacer.wait_for_turn(w) : w.wait_until_empty();
       if (cute::elect_one_sync()) {
-        if (shares_rows) meeting.announce(rank);
         w.full().arrive_and_expect_tx(bytes);
         if (kCopiesRecords) copy_bytes(record, w.stage() + box_bytes, record_bytes, w.full(), hint);
         const int3 at = params.w.along(corner, chunk);
         const int4 deep{at.x, is_standard ? 0 : at.y, is_standard ? at.y : 0, at.z};
-        if (is_gated) copy_deep_box(box.map, deep, w.stage(), w.full(), hint);
-        if (!is_gated && !shares_rows) copy_box(box.map, at, w.stage(), w.full(), hint);
+        is_gated ? copy_deep_box(box.map, deep, w.stage(), w.full(), hint)
+                 : copy_box(box.map, at, w.stage(), w.full(), hint);
       }
       record += record_bytes;
       scales.fetch(w.stage() + box_bytes + 4 * lane, rows, w.full());
-      if (shares_rows) {
-        meeting.wait();
-        if (cute::elect_one_sync())
-          copy_box_to_pair(box.map, params.w.along(corner, chunk), w.stage() + rank * box.rows * kAtomCols, w.full(),
-                           hint);
-      }
       w.advance();
       if (++chunk == params.layout.chunks && !Config::kIsFp8) chunk = 0;
     };

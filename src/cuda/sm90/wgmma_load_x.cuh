@@ -10,8 +10,7 @@ namespace blockscale::gpu {
 template <class Config>
 class ActivationMover {
  public:
-  __device__ explicit ActivationMover(WgmmaBlock<Config>& block)
-      : block_(block), params_(block.params), x_(block.x), meeting_(block.header) {}
+  __device__ explicit ActivationMover(WgmmaBlock<Config>& block) : block_(block), params_(block.params), x_(block.x) {}
 
   __device__ __forceinline__ void run(int lane) {
 #pragma unroll
@@ -54,11 +53,10 @@ class ActivationMover {
     const int end = kIsAlongK ? (tile.number + tile.count) * kChunkSlabs
                               : uniform((block_.first_chunk + block_.chunks) * kChunkSlabs);
     const int width = kIsRagged ? round_up(tile.count, kWidthStep) : Config::kTokens;
-    const bool shares_tokens = block_.is_pair() && !block_.shares_rows();
-    const int rank = shares_tokens ? cute::block_rank_in_cluster() : 0;
+    const int rank = block_.is_pair() ? cute::block_rank_in_cluster() : 0;
     const int gate_tokens = Config::kEndsSwapped ? params_.gate_tokens : 0;
     const int first_token = gate_tokens != 0 ? tile.first_token / 2 : tile.first_token;
-    const int whole_rows = shares_tokens ? Config::kTokens / 2 : width;
+    const int whole_rows = block_.is_pair() ? Config::kTokens / 2 : width;
     const BoxOfTile box = Config::kIsGrouped ? BoxOfTile{x_map(width / kWidthStep - 1), first_token, whole_rows}
                                              : params_.x_edge.box(params_.x.map, first_token, whole_rows);
     const int3 corner = params_.x.at(tile.batch, box.first_row + rank * (gate_tokens != 0 ? gate_tokens : box.rows));
@@ -80,7 +78,7 @@ class ActivationMover {
         claim(true);
         uint8_t* own_record = block_.records + x_.position.stage * Config::kRecordBytes;
         if (cute::elect_one_sync()) {
-          if (is_pair) meeting_.announce(rank);
+          if (is_pair) block_.header.other_is_ready[meeting_.stage].arrive(rank ^ 1, true);
           x_.full().arrive_and_expect_tx(Config::kXStageBytes / Config::kTokens * (is_pair ? 2 : 1) * box.rows +
                                          (kCopiesRecords ? Config::kRecordBytes : 0));
 #pragma unroll
@@ -93,14 +91,15 @@ class ActivationMover {
         record += Config::kRecordBytes;
         scales.fetch(own_record + scale_offset, kIsRagged ? width : kGathered, x_.full());
         if (!is_pair) continue;
-        meeting_.wait();
+        block_.header.other_is_ready[meeting_.stage].wait(meeting_.phase);
+        meeting_.advance(2);
         if (cute::elect_one_sync()) {
           copy_box_to_pair(box.map, params_.x.along(corner, slab), x_.stage() + rank * box.rows * Config::kSlabCols,
                            x_.full(), CacheHint::EVICT_NORMAL);
         }
       }
     };
-    shares_tokens ? load_stages(std::true_type()) : load_stages(std::false_type());
+    block_.is_pair() ? load_stages(std::true_type()) : load_stages(std::false_type());
   }
 
   /// An expert's tile is short, and the multiplying warps begin it by reading these. Each lane takes 8 columns.
@@ -224,7 +223,7 @@ class ActivationMover {
   const ParamsOf<Config>& params_;
   Ring& x_;
   uint32_t lent_ = 0;  ///< a bit for each stage
-  Meeting meeting_;
+  RingPosition meeting_;
 };
 
 }  // namespace blockscale::gpu

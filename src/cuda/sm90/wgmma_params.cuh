@@ -25,7 +25,6 @@ struct WgmmaParams {
   cutlass::FastDivmod by_split;
   int x_chunks;  ///< those of w, times the terms of x
   bool is_pair;
-  bool shares_rows;
   bool reads_w_early;  ///< before the previous kernel has ended
   bool reads_x_early;
   bool is_exact;
@@ -80,8 +79,8 @@ inline WgmmaParams wgmma_params(const Multiplication& job) {
   const int band = ceil_div(launch.token_tiles, ceil_div(work.m, band_tokens(algorithm)));
   WgmmaParams params{
       .output = algorithm.is_swapped ? job.output.transposed() : job.output,
-      .scheduler = Scheduler::of(work.batch, launch.token_tiles, launch.col_tiles, band, algorithm.cluster_tokens(),
-                                 algorithm.cluster_rows()),
+      .scheduler = Scheduler::of(work.batch, launch.token_tiles, launch.col_tiles, band, algorithm.tokens,
+                                 algorithm.is_pair ? 2 * rows : rows),
       .launch = launch,
       .layout = work.layout(algorithm),
       .groups = algorithm.groups,
@@ -90,7 +89,6 @@ inline WgmmaParams wgmma_params(const Multiplication& job) {
       .by_split = cutlass::FastDivmod(algorithm.split),
       .x_chunks = work.x_chunks(algorithm),
       .is_pair = algorithm.is_pair,
-      .shares_rows = algorithm.shares_rows,
       .reads_w_early = work.reads_prepared(algorithm),
       .reads_x_early = algorithm.is_swapped && job.work.reads_prepared(algorithm),
       .is_exact = algorithm.is_exact,
@@ -119,8 +117,7 @@ inline WgmmaParams wgmma_params(const Multiplication& job) {
     }
   }
 
-  const int x_blocks = algorithm.is_pair && !algorithm.shares_rows ? 2 : 1;
-  const int w_blocks = algorithm.shares_rows ? 2 : 1;
+  const int x_blocks = algorithm.is_pair ? 2 : 1;
   const int tokens = algorithm.tokens / x_blocks;
   const Overloaded as_tokens{[&](const Matrix& x) { params.x = Boxes::of(x, tokens); },
                              [&](const QuantizedMatrix& x) {
@@ -136,7 +133,7 @@ inline WgmmaParams wgmma_params(const Multiplication& job) {
                                params.x_records = Records::of(x);
                              }};
   const Overloaded as_rows{[&](const QuantizedMatrix& w) {
-                             params.w = is_gated ? Boxes::of_halves(w, rows) : Boxes::of(w, rows / w_blocks);
+                             params.w = is_gated ? Boxes::of_halves(w, rows) : Boxes::of(w, rows);
                              params.w_scales = StridedScales::of(w);
                            },
                            [&](const PreparedMatrix& w) {
@@ -159,7 +156,7 @@ inline WgmmaParams wgmma_params(const Multiplication& job) {
         [&](const auto& own) { return Edge::of(own, tile_rows, blocks, algorithm.is_pair && blocks == 1); }, operand);
   };
   if (!work.is_grouped() && params.gate_tokens == 0) params.x_edge = edge_of(x, algorithm.tokens, x_blocks);
-  if (!work.is_grouped() && !is_gated) params.w_edge = edge_of(w, rows, w_blocks);
+  if (!work.is_grouped() && !is_gated) params.w_edge = edge_of(w, rows, 1);
   return params;
 }
 

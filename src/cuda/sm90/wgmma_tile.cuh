@@ -36,9 +36,6 @@ struct TileConfig {
   static constexpr bool kEndsSwapped = false;
   static constexpr bool kIsLight = Shape.is_light();
   static constexpr bool kHasOneRing = Shape.has_one_ring();
-  static constexpr bool kMayShareRows = false;
-  /// Whether a warpgroup whose rows all lie past the end leaves the tensor cores to the others.
-  static constexpr bool kSkipsEmptyRows = kHasOneRing && E::kIsBlockwise && !kIsGrouped && !kIsFused;
   /// In the FP8 loop every lane releases a stage. That costs nothing there, and racecheck can follow it.
   static constexpr int kWarpArrivals = kIsFp8 ? 32 : 1;
   static constexpr int kLoaderThreads = Shape.loader_threads();
