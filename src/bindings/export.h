@@ -7,12 +7,6 @@
 
 namespace blockscale {
 
-inline ffi::Array<ffi::String> to_array(const std::vector<std::string>& names) {
-  ffi::Array<ffi::String> array;
-  for (const std::string& name : names) array.push_back(name);
-  return array;
-}
-
 /// The arguments that `linear`, `grouped_linear` and the questions about them share.
 struct LinearCall {
   explicit LinearCall(Reader& in)

@@ -60,12 +60,12 @@ ffi::Any quantize(Reader& in) {
   return nullptr;
 }
 
-/// Returns whether the result has offsets.
 ffi::Any with_scale_layout(Reader& in) {
   const QuantizedTensor q = in.quantized();
   const ScaleLayout layout = in.layout();
   const View scales = in.view("scales");
-  return blockscale::with_scale_layout(q, layout, scales, in.stream(), in.optional_view("offsets")).offsets.has_value();
+  blockscale::with_scale_layout(q, layout, scales, in.stream(), in.optional_view("offsets"));
+  return nullptr;
 }
 
 ffi::Any dequantize(Reader& in) {
@@ -156,7 +156,9 @@ ffi::Any moe_workspace_bytes(Reader& in) {
 
 ffi::Any build_info(Reader& /*in*/) {
   const BuildInfo build = blockscale::build_info();
-  return ffi::Array<ffi::Any>{build.version, build.compiler, build.cuda, to_array(build.kernels)};
+  ffi::Array<ffi::String> kernels;
+  for (const std::string& name : build.kernels) kernels.push_back(name);
+  return ffi::Array<ffi::Any>{build.version, build.compiler, build.cuda, kernels};
 }
 
 }  // namespace exports

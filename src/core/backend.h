@@ -34,7 +34,6 @@ class Backend {
 
   /// With the `stream` that the call would have, it may first check a vendor, as `linear` would.
   virtual Survey survey(const Problem& problem, std::optional<Stream> stream) const = 0;
-  std::vector<std::string> algorithms(const Problem& problem) const;
   virtual std::vector<VendorCheck> check_vendors(const Problem& /*problem*/) const { return {}; }
 
   /// An empty `algorithm` is the default. `linear` and `workspace_bytes` refuse one that `survey` does not list.

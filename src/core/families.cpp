@@ -2,6 +2,7 @@
 
 #include <sstream>
 
+#include "core/text.h"
 #include "core/workload.h"
 
 namespace blockscale {
@@ -74,8 +75,7 @@ std::string why_not(std::string_view family, const Problem& problem, const Gpu& 
   const Workload work = workload_of(problem);
   if (work.k == 0) return "K is 0, so there is nothing to multiply";
   if (family != kPortableFamily && !gpu.is_hopper()) {
-    return "it needs compute capability 9.0, got " + std::to_string(gpu.capability / 10) + "." +
-           std::to_string(gpu.capability % 10);
+    return "it needs compute capability 9.0, got " + capability_text(gpu.capability);
   }
   const std::string reason = family == "stream"   ? why_not_streamed(work)
                              : family == "wgmma8" ? why_not_fp8(problem, work)

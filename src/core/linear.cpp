@@ -181,7 +181,10 @@ std::vector<std::string> algorithms(const Activations& x, const Weight& w, const
                                     const LinearOptions& options) {
   const Problem problem = validate_linear(x, w, out, options);
   if (problem.output.out.shape.empty()) return {};
-  return backend_for(problem.call(), problem.device).algorithms(problem);
+  std::vector<std::string> names;
+  for (const Candidate& candidate : backend_for(problem.call(), problem.device).survey(problem, {}).candidates)
+    names.push_back(candidate.name);
+  return names;
 }
 
 }  // namespace blockscale

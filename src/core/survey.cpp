@@ -6,12 +6,6 @@
 
 namespace blockscale {
 
-std::vector<std::string> Backend::algorithms(const Problem& problem) const {
-  std::vector<std::string> names;
-  for (const Candidate& candidate : survey(problem, std::nullopt).candidates) names.push_back(candidate.name);
-  return names;
-}
-
 void put_first(Survey& survey, std::string_view name, bool is_tuned) {
   const auto found = std::ranges::find(survey.candidates, name, &Candidate::name);
   if (found == survey.candidates.end()) return;

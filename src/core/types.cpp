@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "core/backend.h"
+#include "core/text.h"
 #include "core/validate.h"
 
 namespace blockscale {
@@ -12,9 +13,7 @@ template <class Enum, size_t Count>
 Enum parse(const char* what, std::string_view name, const std::array<std::string_view, Count>& names) {
   const auto found = std::ranges::find(names, name);
   if (found != names.end()) return static_cast<Enum>(found - names.begin());
-  std::string known;
-  for (const std::string_view option : names) known.append(known.empty() ? "" : ", ").append(option);
-  throw ValueError(std::string(what) + " must be one of " + known + ", got '" + std::string(name) + "'");
+  throw ValueError(std::string(what) + " must be one of " + comma_list(names) + ", got '" + std::string(name) + "'");
 }
 
 }  // namespace

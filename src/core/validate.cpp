@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "core/text.h"
 #include "core/validate_groups.h"
 
 namespace blockscale {
@@ -60,9 +61,7 @@ Rows rows_of(const View& view) {
 }  // namespace
 
 std::string to_string(const Dims& dims) {
-  std::string text;
-  for (const int64_t value : dims) text += (text.empty() ? "" : ", ") + std::to_string(value);
-  return "[" + text + "]";
+  return "[" + comma_list(dims, [](int64_t value) { return std::to_string(value); }) + "]";
 }
 
 std::string to_string(DType dtype) {
@@ -194,6 +193,18 @@ Matrix to_matrix(Argument argument, const View& view) {
   return {view.data, view.dtype, shape, strides_of(argument, view.sizes, view.strides)};
 }
 
+View broadcast(Argument argument, const View& view, const Dims& sizes, const char* target) {
+  View whole{view.data, view.dtype, sizes, sizes, view.device};
+  bool fits = view.sizes.rank() <= sizes.rank();
+  for (int axis = -1; fits && axis >= -sizes.rank(); --axis) {
+    const bool repeats = -axis > view.sizes.rank() || view.sizes[axis] == 1;
+    fits = repeats || view.sizes[axis] == sizes[axis];
+    whole.strides[axis] = repeats ? 0 : view.strides[axis];
+  }
+  if (!fits) argument.refuse("broadcast against " + (target + to_string(sizes)), "shape " + to_string(view.sizes));
+  return whole;
+}
+
 Factor to_factor(Argument argument, const Scale& scale, const Dims& shape, Device device) {
   if (const auto* number = std::get_if<float>(&scale)) return {*number};
   const View& view = std::get<View>(scale);
@@ -205,15 +216,7 @@ Factor to_factor(Argument argument, const Scale& scale, const Dims& shape, Devic
 
   Dims sizes = shape;
   sizes[-1] = 1;
-  Dims strides = sizes;
-  bool fits = view.sizes.rank() <= sizes.rank();
-  for (int axis = -1; fits && axis >= -sizes.rank(); --axis) {
-    const bool repeats = -axis > view.sizes.rank() || view.sizes[axis] == 1;
-    fits = repeats || view.sizes[axis] == sizes[axis];
-    strides[axis] = repeats ? 0 : view.strides[axis];
-  }
-  if (!fits) argument.refuse("broadcast against " + to_string(sizes), "shape " + to_string(view.sizes));
-  const Strides walk = strides_of(argument, sizes, strides);
+  const Strides walk = strides_of(argument, sizes, broadcast(argument, view, sizes).strides);
   return {1, data, walk.batch, walk.row};
 }
 

@@ -47,6 +47,9 @@ Shape shape_of(Argument argument, const Dims& sizes);
 Storage storage_for(Argument argument, const Dims& shape, Format format, ScaleLayout layout, int64_t groups = 0);
 Dims logical_shape(Argument argument, const QuantizedTensor& q);
 
+/// `target` comes before the sizes in a refusal.
+View broadcast(Argument argument, const View& view, const Dims& sizes, const char* target = "");
+
 Matrix to_matrix(Argument argument, const View& view);
 Factor to_factor(Argument argument, const Scale& scale, const Dims& shape, Device device);
 /// Refuses a tensor with offsets, unless the call `takes_groups`.

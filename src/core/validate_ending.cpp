@@ -27,15 +27,7 @@ Program to_program(Argument argument, std::span<const int64_t> code, int aux_cou
 Matrix to_aux(Argument argument, const View& view, const Dims& shape, Device device) {
   require_device(argument, view, device);
   require_memory(argument, view);
-  View whole{view.data, view.dtype, shape, shape, device};
-  bool fits = view.sizes.rank() <= shape.rank();
-  for (int axis = -1; fits && axis >= -shape.rank(); --axis) {
-    const bool repeats = -axis > view.sizes.rank() || view.sizes[axis] == 1;
-    fits = repeats || view.sizes[axis] == shape[axis];
-    whole.strides[axis] = repeats ? 0 : view.strides[axis];
-  }
-  if (!fits) argument.refuse("broadcast against the result, " + to_string(shape), "shape " + to_string(view.sizes));
-  return to_matrix(argument, whole);
+  return to_matrix(argument, broadcast(argument, view, shape, "the result, "));
 }
 
 QuantizedMatrix to_quantized(const char* call, const View& codes, const OutputScales& scales, const Dims& shape,

@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "core/recipe.h"
+#include "core/text.h"
 #include "core/tuning.h"
 #include "core/validate.h"
 #include "cpu/convert.h"
@@ -55,9 +56,7 @@ const cpu::Kernels* kernels_named(const Problem& problem, std::string_view algor
   for (const cpu::Kernels* kernels : cpu::usable_kernels()) {
     if (algorithm.empty() || algorithm == kernels->name) return kernels;
   }
-  std::string offered;
-  for (const std::string& name : algorithm_names()) offered += (offered.empty() ? "" : ", ") + name;
-  Argument{problem.call(), "algorithm"}.refuse("be one of " + offered + " on this CPU",
+  Argument{problem.call(), "algorithm"}.refuse("be one of " + comma_list(algorithm_names()) + " on this CPU",
                                                "'" + std::string(algorithm) + "'");
 }
 

@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 
+#include "core/text.h"
 #include "core/validate.h"
 
 #ifdef __x86_64__
@@ -52,12 +53,10 @@ std::vector<const Kernels*> allowed_kernels() {
   std::vector<const Kernels*> kernels = supported_kernels();
   const char* name = std::getenv("BLOCKSCALE_CPU");
   if (name == nullptr || *name == 0) return kernels;
-  std::string offered;
   for (auto first = kernels.begin(); first != kernels.end(); ++first) {
     if ((*first)->name == name) return {first, kernels.end()};
-    offered += (offered.empty() ? "" : ", ") + std::string((*first)->name);
   }
-  Argument{"blockscale", "BLOCKSCALE_CPU"}.refuse("be one of " + offered + " on this CPU",
+  Argument{"blockscale", "BLOCKSCALE_CPU"}.refuse("be one of " + comma_list(kernels, &Kernels::name) + " on this CPU",
                                                   "'" + std::string(name) + "'");
 }
 

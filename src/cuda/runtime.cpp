@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <mutex>
 
+#include "core/text.h"
 #include "core/validate.h"
 #include "cuda/kernels.h"
 
@@ -51,8 +52,7 @@ Gpu query(int device) {
       attribute(cudaDevAttrComputeCapabilityMajor, device) * 10 + attribute(cudaDevAttrComputeCapabilityMinor, device);
   if (gpu.capability < 80) {
     throw ValueError("blockscale needs an Ampere or newer GPU (compute capability 8.0), got " +
-                     std::to_string(gpu.capability / 10) + "." + std::to_string(gpu.capability % 10) +
-                     " on cuda:" + std::to_string(device));
+                     capability_text(gpu.capability) + " on cuda:" + std::to_string(device));
   }
   gpu.sms = attribute(cudaDevAttrMultiProcessorCount, device);
   gpu.shared_bytes_per_sm = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, device);

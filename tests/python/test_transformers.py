@@ -116,6 +116,16 @@ def test_activations_are_quantized_only_when_asked(layout, tmp_path):
     assert 0.01 < distance(model, exact) < 0.7
 
 
+def test_batch_invariance_reaches_stored_layers_and_those_quantized_on_load(tmp_path):
+    folder, _ = save_pair("qwen3_moe", "modelopt", tmp_path)
+    default, model = (load(folder, "mxfp4", skip=["*.gate"], batch_invariant=asked) for asked in (False, True))
+    layers = quantized(model).values()
+    assert {type(layer) for layer in layers} == {bs.nn.Linear, bs.nn.Experts} and "lm_head" in quantized(model)
+    assert all(layer.batch_invariant for layer in layers)
+    assert not any(layer.batch_invariant for layer in quantized(default).values())
+    assert distance(model, default) < 1e-4
+
+
 def peak_bytes(call, trace):
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
         result = call()

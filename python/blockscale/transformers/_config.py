@@ -22,7 +22,7 @@ class BlockscaleConfig(QuantizationConfigMixin):
         format: for the layers that are stored in floats. By default they stay so.
         activations: a format to quantize x to, or "checkpoint" for what each layer declares. By default, none.
         rounding: as in `quantize`.
-        approximate: as in `linear`.
+        approximate, batch_invariant: as in `linear`.
         skip: as in `quantize_model`. By default the embeddings, the output head and the routers stay in floats.
         convention: as in `load`.
     """
@@ -34,6 +34,7 @@ class BlockscaleConfig(QuantizationConfigMixin):
         activations: str | None = None,
         rounding: str | None = None,
         approximate: bool = False,
+        batch_invariant: bool = False,
         skip: str | Iterable[str] | None = None,
         convention: str | None = None,
         quant_method: str = METHOD,
@@ -52,6 +53,7 @@ class BlockscaleConfig(QuantizationConfigMixin):
         if format is not None:  # Refuses the rounding now. Later, transformers would hide the reason in its report.
             quantize(torch.empty(0, 128, dtype=torch.float32, device="cpu"), format, rounding=rounding)
         self.quant_method = METHOD  # type: ignore[assignment]
-        self.format, self.activations, self.rounding, self.approximate = format, activations, rounding, approximate
+        self.format, self.activations, self.rounding = format, activations, rounding
+        self.approximate, self.batch_invariant = approximate, batch_invariant
         self.skip = None if skip is None else [skip] if isinstance(skip, str) else list(skip)
         self.convention = convention
