@@ -39,6 +39,9 @@ void add_tile(const Workload& work, const Gpu& gpu, Algorithm tile, std::vector<
                                    : ceil_div(chunks, longest_sum(work.out_dtype) / kAtomCols);
   tile.is_exact = needed_split > kMaxSplit || gpu.clusters[needed_split] == 0;
   const int least_split = tile.is_exact ? 1 : static_cast<int>(needed_split);
+  // A tile that decodes FP4 never waits for x.
+  const bool may_pair = tile.is_fp8() && !shape.is_light() && (tile.is_swapped || !work.has_row_groups()) &&
+                        (tile.folds_w || info(work.format).codes_per_byte == 1);
   const auto consider = [&](const Algorithm& algorithm) {
     if (gpu.clusters[algorithm.cluster()] == 0 || !can_end(work, algorithm)) return;
     const WgmmaLaunch launch = wgmma_launch(work, algorithm, gpu);
@@ -65,7 +68,7 @@ void add_tile(const Workload& work, const Gpu& gpu, Algorithm tile, std::vector<
           consider(tile);
           Algorithm pair = tile;
           pair.is_pair = true;
-          if (tile.is_fp8() && !shape.is_light() && (tile.is_swapped || !work.has_row_groups())) consider(pair);
+          if (may_pair) consider(pair);
         }
       }
     }

@@ -120,7 +120,8 @@ def test_batch_invariance_reaches_stored_layers_and_those_quantized_on_load(tmp_
     folder, _ = save_pair("qwen3_moe", "modelopt", tmp_path)
     default, model = (load(folder, "mxfp4", skip=["*.gate"], batch_invariant=asked) for asked in (False, True))
     layers = quantized(model).values()
-    assert {type(layer) for layer in layers} == {bs.nn.Linear, bs.nn.Experts} and "lm_head" in quantized(model)
+    assert {type(layer) for layer in layers} == {bs.nn.Linear, bs.nn.Experts}
+    assert "lm_head" in quantized(model)
     assert all(layer.batch_invariant for layer in layers)
     assert not any(layer.batch_invariant for layer in quantized(default).values())
     assert distance(model, default) < 1e-4
