@@ -30,15 +30,6 @@ __device__ inline uint32_t pick_bytes_or_signs(uint32_t word, uint32_t selectors
   return result;
 }
 
-/// ptxas shifts on the unit that also does the rest of decoding. Multiplying by one of these takes another.
-static __constant__ __align__(64) uint32_t opaque_powers_of_two[] = {1, 2, 4, 8, 16, 32, 64, 128, 256};
-
-template <int Bits, bool Multiplies>
-__device__ inline uint32_t shift_left(uint32_t word) {
-  static_assert(Bits < std::size(opaque_powers_of_two));
-  return Multiplies ? word * opaque_powers_of_two[Bits] : word << Bits;
-}
-
 __device__ constexpr uint32_t both_halves(uint32_t half) { return half * 0x10001; }
 
 /// The two codes in the low half of a word.
@@ -87,10 +78,9 @@ struct Codec {
   }
 
   /// From words of four FP8 codes. NaN and infinity come out finite.
-  template <bool Multiplies = false>
   __device__ static Fragment from_fp8(uint32_t top, uint32_t bottom) {
     const auto widen = [](uint32_t word, uint32_t selectors) {
-      return shift_left<kShift, Multiplies>(pick_bytes_or_signs(word, selectors)) & kMask;
+      return pick_bytes_or_signs(word, selectors) << kShift & kMask;
     };
     return {widen(top, 0x9180), widen(bottom, 0x9180), widen(top, 0xB3A2), widen(bottom, 0xB3A2)};
   }

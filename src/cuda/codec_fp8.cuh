@@ -42,12 +42,12 @@ __device__ inline uint32_t look_up(uint2 table, uint32_t selectors, uint32_t sig
 
 /// The magnitudes of E2M1 times 2^(exponent + lift), as normal values of `T`. Each byte of `exponents` holds that
 /// exponent. The first magnitude is zero whatever they are.
-template <class T, bool Multiplies = false>
+template <class T>
 __device__ inline uint2 fp4_table(uint32_t exponents, int lift) {
   constexpr uint32_t kHalfStep = 1U << (T::kMantissa - 1);
-  const uint32_t from_two = shift_left<T::kMantissa, Multiplies>(exponents) +
-                            ((lift + 1 + T::kBias) * 2 * 0x01010101 + 0x03020100) * kHalfStep;
-  return {shift_left<8, Multiplies>(from_two) - 0x03030400 * kHalfStep, from_two};
+  const uint32_t from_two =
+      (exponents << T::kMantissa) + ((lift + 1 + T::kBias) * 2 * 0x01010101 + 0x03020100) * kHalfStep;
+  return {(from_two << 8) - 0x03030400 * kHalfStep, from_two};
 }
 
 __device__ inline float2 block_scales(RawScales scales, int block) {
@@ -137,8 +137,8 @@ struct Fp8Codec<Mxfp4> {
         scale{power_of_two(-127 - lifts[0]), power_of_two(-127 - lifts[1])} {}
 
   __device__ Fragment folded(BlockWords<Mxfp4> words, int block) const {
-    return decode(words, fp4_table<E5M2, true>(pick_bytes(scales.top, 0, 0x1111 * block), lifts[0]),
-                  fp4_table<E5M2, true>(pick_bytes(scales.bottom, 0, 0x1111 * block), lifts[1]));
+    return decode(words, fp4_table<E5M2>(pick_bytes(scales.top, 0, 0x1111 * block), lifts[0]),
+                  fp4_table<E5M2>(pick_bytes(scales.bottom, 0, 0x1111 * block), lifts[1]));
   }
 
   __device__ ScaledFragment bare(BlockWords<Mxfp4> words, int block) const {
@@ -151,7 +151,7 @@ struct Fp8Codec<Mxfp4> {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const uint32_t selectors = words.word[i] & 0x77777777;
-      fragment.reg[2 * i] = look_up(top, selectors, shift_left<4, true>(words.word[i]));
+      fragment.reg[2 * i] = look_up(top, selectors, words.word[i] << 4);
       fragment.reg[2 * i + 1] = look_up(bottom, selectors >> 16, words.word[i]);
     }
     return fragment;

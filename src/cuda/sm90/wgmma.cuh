@@ -60,7 +60,6 @@ class Multiplier {
     Column* columns = header_.columns + warp_in_block * kStripRows;
     const GroupTurns<Config::kTakesTurns> turns{uniform(strip / 4), params_.groups == 2};
     turns.start();
-    if constexpr (Config::kShiftsByMultiplying) fetch_constants(opaque_powers_of_two);
 
     block_.template for_each_tile<true>([&](Tile tile, bool is_first, bool /*is_last*/) __attribute__((always_inline)) {
       block_.begin(is_first);

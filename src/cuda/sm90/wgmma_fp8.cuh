@@ -26,7 +26,6 @@ struct Fp8Config : TileConfig<Encoding, Shape, Tokens> {
   using Decode = Fp8Codec<Encoding>;
   static constexpr Scaling kScaling = XScaling;
   static constexpr bool kTakesTurns = false;
-  static constexpr bool kShiftsByMultiplying = std::is_same_v<Encoding, Mxfp4>;
   static constexpr bool kEndsSwapped = Shape.is_fused && XScaling == Scaling::kByGroup;
 
   /// Blockwise and folded codes need no decoding, so the tensor cores read them from shared memory too.

@@ -16,7 +16,6 @@ struct WgmmaConfig : TileConfig<Encoding, Shape, Tokens> {
   using Tile = WarpTile<WgmmaConfig>;
   using Decode = Codec<Encoding, XType>;
   static constexpr bool kTakesTurns = Encoding::kIsBlockwise && Shape.takes_turns();
-  static constexpr bool kShiftsByMultiplying = Encoding::kBits == 8 && !Shape.is_light();
   static constexpr int kXStageSteps = Shape.x_stage_cols() / kStepCols;
 
   /// Whether a row's scales are folded under its own largest, or else under `kFixedTop`.
@@ -206,7 +205,7 @@ class WarpTile : public TileSums<Config::kTokens> {
     if constexpr (E::kBits == 4) {
       return Decode::from_fp4(words.word[step]);
     } else {
-      return Decode::template from_fp8<Config::kShiftsByMultiplying>(words.word[2 * step], words.word[2 * step + 1]);
+      return Decode::from_fp8(words.word[2 * step], words.word[2 * step + 1]);
     }
   }
 
