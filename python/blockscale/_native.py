@@ -17,8 +17,8 @@ tvm_ffi.register_global_func("blockscale.greet_thread", torch.get_num_threads, o
 
 native = tvm_ffi.load_module(Path(CMAKE_PREFIX_PATH, "lib", "libblockscale_ffi.so"))
 
-# An operand is passed as a run of arguments that starts with one of these, as src/bindings/module.cpp reads it.
-FLOAT, QUANTIZED, PREPARED, PLACED = range(4)
+# An operand is passed as a run of arguments that starts with one of these, as src/bindings/reader.h reads it.
+FLOAT, QUANTIZED, PREPARED, PLACED, BATCH_LAST = range(5)
 
 
 class Build(NamedTuple):

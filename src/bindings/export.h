@@ -12,7 +12,7 @@ struct LinearCall {
   explicit LinearCall(Reader& in)
       : x(in.activations()),
         w(in.weight()),
-        out(in.view("out")),
+        out(in.result()),
         algorithm(in.text("algorithm", true)),
         options{in.optional_view("bias"),
                 in.scale("alpha"),

@@ -8,7 +8,7 @@ ffi::Shape to_shape(const Dims& dims) { return {dims.begin(), dims.end()}; }
 
 struct WgradCall {
   explicit WgradCall(Reader& in)
-      : a(in.quantized()), b(in.quantized()), offsets(in.optional_view("offsets")), out(in.view("out")) {}
+      : a(in.quantized()), b(in.quantized()), offsets(in.optional_view("offsets")), out(in.result()) {}
 
   QuantizedTensor a;
   QuantizedTensor b;

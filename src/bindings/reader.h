@@ -13,7 +13,8 @@ namespace blockscale {
 namespace ffi = tvm::ffi;
 
 /// The first value of each operand. python/blockscale/_native.py has the same numbers.
-enum class Kind : uint8_t { kFloat, kQuantized, kPrepared, kPlaced };
+/// `kBatchLast` is a quantized operand whose codes, and the result of the call, have any batch axis last.
+enum class Kind : uint8_t { kFloat, kQuantized, kPrepared, kPlaced, kBatchLast };
 
 /// Reads a call's arguments in order.
 class Reader {
@@ -47,6 +48,9 @@ class Reader {
     const ffi::AnyView value = next();
     return value == nullptr ? std::nullopt : std::optional(to_view(name, value));
   }
+
+  /// What a product of the operands read so far is written to.
+  View result() { return with_batch_first(view("out")); }
 
   Scale scale(const char* name) { return optional_scale(name).value_or(1.0F); }
 
@@ -85,7 +89,7 @@ class Reader {
   }
 
   Weight weight() {
-    if (kind() == Kind::kQuantized) return quantized_parts(Kind::kQuantized);
+    if (const Kind own = kind(); own != Kind::kPrepared) return quantized_parts(own);
     return PreparedWeight{view("w"), dims(), format(), scale("tensor_scale"), activation_format()};
   }
 
@@ -103,11 +107,19 @@ class Reader {
   QuantizedTensor quantized_parts(Kind kind) {
     QuantizedTensor q{view("data"),          view("scales"), format(),
                       scale("tensor_scale"), layout(),       optional_view("offsets")};
+    is_batch_last_ = kind == Kind::kBatchLast;
+    q.data = with_batch_first(q.data);
     if (kind == Kind::kPlaced) {
       q.scale_offsets = view("scale_offsets");
       q.counts = optional_view("counts");
     }
     return q;
+  }
+
+  View with_batch_first(View view) const {
+    if (!is_batch_last_ || view.sizes.rank() != 3) return view;
+    for (Dims* dims : {&view.sizes, &view.strides}) *dims = {(*dims)[2], (*dims)[0], (*dims)[1]};
+    return view;
   }
 
   template <class Error>
@@ -160,6 +172,7 @@ class Reader {
   ffi::PackedArgs args_;
   int position_ = 0;
   Device device_;
+  bool is_batch_last_ = false;
 };
 
 }  // namespace blockscale

@@ -112,22 +112,22 @@ def multiply(
     aux: Sequence[Tensor],
     placement: Sequence[Tensor],
 ) -> None:
-    """`linear`, `grouped_linear` or `grouped_wgrad`. `kinds` are the format and scale layout of x, and then of w.
+    """`linear`, `grouped_linear` or `grouped_wgrad`. `kinds` are the kind, format and scale layout of x, then of w.
 
-    A `placement` has the row where each group's scales start, and each group's rows. `offsets` then has no end.
+    A placed x has a `placement`: the row where each group's scales start, and its rows. `offsets` then has no end.
     """
-    x_format, x_layout, w_format, w_layout = kinds
+    x_kind, x_format, x_layout, w_kind, w_format, w_layout = kinds
     result = writable("linear", out, None)
     if w_layout == SPACED_K:
         operands = (
-            QUANTIZED, x, x_scales, x_format, None, x_layout, offsets,
-            QUANTIZED, w, w_scales, w_format, None, w_layout, offsets, offsets, result,
+            x_kind, x, x_scales, x_format, None, x_layout, offsets,
+            w_kind, w, w_scales, w_format, None, w_layout, offsets, offsets, result,
         )  # fmt: skip
         native.grouped_wgrad(*operands, new_workspace(native.grouped_wgrad_workspace_bytes(*operands), x.device))
     else:
         arguments = (
-            PLACED if placement else QUANTIZED, x, x_scales, x_format, None, x_layout, offsets, *placement,
-            QUANTIZED, w, w_scales, w_format, None, w_layout, None,
+            x_kind, x, x_scales, x_format, None, x_layout, offsets, *placement,
+            w_kind, w, w_scales, w_format, None, w_layout, None,
             result, None, None, None if alpha is None else handed("linear", "alpha", alpha), None, None, False, False,
         )  # fmt: skip
         rest: tuple[object, ...] = () if offsets is None else (offsets, None, 0)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._checks import refuse_type
 from .._formats import NVFP4_LARGEST, ceil_div
+from .._native import PLACED, QUANTIZED
 from ._calls import (
     BYTE,
     E2M1,
@@ -40,8 +41,9 @@ __all__ = [
 ]
 
 _NVFP4, _BLOCK = FORMAT["nvfp4"], 16
-_DENSE, _GROUPED = (_NVFP4, SWIZZLED, _NVFP4, SWIZZLED), (_NVFP4, PACKED, _NVFP4, SWIZZLED)
-_BLOCKWISE = (FORMAT["fp8_1x128"], LINEAR, FORMAT["fp8_128x128"], LINEAR)
+_DENSE = (QUANTIZED, _NVFP4, SWIZZLED, QUANTIZED, _NVFP4, SWIZZLED)
+_GROUPED = (PLACED, _NVFP4, PACKED, QUANTIZED, _NVFP4, SWIZZLED)
+_BLOCKWISE = (QUANTIZED, FORMAT["fp8_1x128"], LINEAR, QUANTIZED, FORMAT["fp8_128x128"], LINEAR)
 _QUANTIZER = (
     " x=input_tensor gate=input_tensor q.tensor_scale=input_global_scale tensor_scale=input_global_scale"
     " q.offsets=expert_offsets offsets=expert_offsets rows=expert_map counts=mask"

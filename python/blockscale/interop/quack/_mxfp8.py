@@ -6,6 +6,7 @@
 import torch
 from torch import Tensor
 
+from ..._native import QUANTIZED
 from ..._operands import GradientWanted
 from ..._quantized import QuantizedTensor
 from .._calls import BYTE, E4M3, E8M0, FORMAT, LINEAR, multiply, quantize, refuse, require_codes, shape_of
@@ -14,7 +15,7 @@ Pair = tuple[int, int] | None
 Operands = tuple[Tensor, Tensor, Tensor, Tensor]
 
 _MXFP8, _BLOCK = FORMAT["mxfp8"], 32
-_KINDS = (_MXFP8, LINEAR, _MXFP8, LINEAR)
+_KINDS = (QUANTIZED, _MXFP8, LINEAR, QUANTIZED, _MXFP8, LINEAR)
 _WORDS = " x=A x.scales=A_scale w=B.mT w.scales=B_scale.mT"
 
 

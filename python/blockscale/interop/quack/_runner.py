@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..._checks import refuse_type, require_float_dtype
 from ..._formats import DTYPES
+from ..._native import BATCH_LAST
 from .._calls import (
     BYTE,
     E2M1,
@@ -72,7 +73,7 @@ def compile_blockscaled_gemm_tvm_ffi(
     (data_dtype, scale_dtype), out_dtype = DTYPES[format], torch_dtype_for_cutlass(d_dtype)
     require_float_dtype(_CALL, "d_dtype", out_dtype)
     a_layout = SPACED if varlen_m else SPACED_K if varlen_k else SWIZZLED
-    kinds = (FORMAT[format], a_layout, FORMAT[format], SPACED_K if varlen_k else SWIZZLED)
+    kinds = (BATCH_LAST, FORMAT[format], a_layout, BATCH_LAST, FORMAT[format], SPACED_K if varlen_k else SWIZZLED)
     is_grouped = varlen_m or varlen_k
     a_axes, b_axes, d_axes = 2 if is_grouped else 3, 2 if varlen_k else 3, 2 if varlen_m else 3
     bytes_across_tile = TILE_COLUMNS * sf_vec_size // (2 if data_dtype == E2M1 else 1)
@@ -85,10 +86,10 @@ def compile_blockscaled_gemm_tvm_ffi(
         if d.dtype is not out_dtype:
             refuse_type("run", "d", f"{out_dtype}, as d_dtype says", d.dtype)
 
-    def operands(
+    def checked_scales(
         a: Tensor, b: Tensor, d: Tensor, sfa: Tensor, sfb: Tensor, cu_seqlens: Tensor | None
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-        """As the library takes them: x, its scales, w, its scales and the result."""
+    ) -> tuple[Tensor, Tensor]:
+        """Checks every operand, and returns `sfa` and `sfb` as the library takes them."""
         try:
             (_, _, a_across, a_tile), (_, _, b_across, b_tile) = sfa.shape, sfb.shape
             is_usual = a.dtype is b.dtype is data_dtype and sfa.dtype is sfb.dtype is scale_dtype
@@ -104,16 +105,13 @@ def compile_blockscaled_gemm_tvm_ffi(
             groups = shape_of(_RUN, "cu_seqlens", cu_seqlens, 1, 1)[0] - 1
             across += groups - 1 if varlen_k else 0
         return (
-            a if is_grouped else a.permute(2, 0, 1),
             sfa if a_across == across and a_tile == 512 and sfa.is_contiguous() else _tiles("sfa", sfa, across),
-            b if varlen_k else b.permute(2, 0, 1),
             sfb if b_across == across and b_tile == 512 and sfb.is_contiguous() else _tiles("sfb", sfb, across),
-            d if varlen_m else d.permute(2, 0, 1),
         )
 
     def run(a: Tensor, b: Tensor, d: Tensor, sfa: Tensor, sfb: Tensor, cu_seqlens: Tensor | None = None) -> None:
-        x, x_scales, w, w_scales, out = operands(a, b, d, sfa, sfb, cu_seqlens)
-        multiply(_RUN, kinds, x, x_scales, w, w_scales, out, None, cu_seqlens, (), (), ())
+        sfa, sfb = checked_scales(a, b, d, sfa, sfb, cu_seqlens)
+        multiply(_RUN, kinds, a, sfa, b, sfb, d, None, cu_seqlens, (), (), ())
 
     if tensor_epilogue_fn is None:
         return run
@@ -130,13 +128,16 @@ def compile_blockscaled_gemm_tvm_ffi(
         tile_auxes: Sequence[Tensor] = (),
         cu_seqlens: Tensor | None = None,
     ) -> None:
-        *inputs, out = operands(a, b, d, sfa, sfb, cu_seqlens)
+        sfa, sfb = checked_scales(a, b, d, sfa, sfb, cu_seqlens)
+        out = d if varlen_m else d.permute(2, 0, 1)
         aux = epilogue.arguments(out, row_auxes, col_auxes, tile_auxes, cu_seqlens)
         if not varlen_k and (code := epilogue.code(aux)):
-            multiply(_RUN, kinds, *inputs, out, None, cu_seqlens, code, aux, ())
+            multiply(_RUN, kinds, a, sfa, b, sfb, d, None, cu_seqlens, code, aux, ())
         else:
             sums = out.new_empty(out.shape, dtype=torch.float32)
-            multiply(_RUN, kinds, *inputs, sums, None, cu_seqlens, (), (), ())
+            multiply(
+                _RUN, kinds, a, sfa, b, sfb, sums if varlen_m else sums.permute(1, 2, 0), None, cu_seqlens, (), (), ()
+            )
             epilogue.apply(sums, aux, out, cu_seqlens)
 
     return run_with_epilogue
