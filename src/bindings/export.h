@@ -73,6 +73,8 @@ inline int run(const char* call, ffi::Any (*function)(Reader&), const TVMFFIAny*
     throw ffi::Error("ValueError", error.what(), "");
   } catch (const TypeError& error) {
     throw ffi::Error("TypeError", error.what(), "");
+  } catch (const std::bad_alloc&) {
+    throw ffi::Error("MemoryError", std::string(call) + ": the host is out of memory", "");
   } catch (const std::runtime_error& error) {
     throw ffi::Error("RuntimeError", error.what(), "");
   }

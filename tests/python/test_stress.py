@@ -324,8 +324,8 @@ except MemoryError:
     del taken[-2:]
 try:
     bs.linear(x, w, out=out)
-except (MemoryError, RuntimeError) as error:
-    print("refused", type(error), error)
+except MemoryError as error:
+    print(error)
 resource.setrlimit(resource.RLIMIT_AS, limits)
 print(bs.linear(x, w, out=out).unique().tolist(), bs.linear(x[:1], w).unique().tolist())
 """
@@ -335,5 +335,4 @@ print(bs.linear(x, w, out=out).unique().tolist(), bs.linear(x[:1], w).unique().t
 def test_the_next_call_works_after_the_cpu_finds_no_scratch_memory():
     done = subprocess.run([sys.executable, "-c", NO_SCRATCH], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.startswith("refused"), done.stdout
-    assert done.stdout.endswith("[8192.0] [8192.0]\n"), done.stdout
+    assert done.stdout == "linear: the host is out of memory\n[8192.0] [8192.0]\n"
