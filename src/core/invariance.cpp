@@ -29,17 +29,27 @@ Workload common_to_batches(const Workload& work) {
           .is_batch_invariant = true};
 }
 
-/// An order that serves the fewest rows has a narrowest tile, which serves any number.
+/// The call that leaves the fewest orders, as a pass over x and an epilogue both take shared memory. An order that
+/// serves one row has a narrowest tile, which serves any number.
+Workload most_demanding(Workload work) {
+  work.m = work.expected_rows = 1;
+  work.stages_x = true;
+  if (work.fp8_x != Fp8Source::kNone) work.fp8_x = Fp8Source::kCopied;
+  work.ending.exists = true;
+  return work;
+}
+
 SumOrder best_order(Workload work, const Gpu& gpu) {
   using Times = std::array<double, kUsualRows.size()>;
   std::map<SumOrder, Times> orders;
   Times never;
   never.fill(INFINITY);
+  for (const Algorithm& algorithm : enumerate(most_demanding(work), gpu)) orders[SumOrder::of(algorithm)] = never;
   for (size_t i = 0; i < kUsualRows.size(); ++i) {
     work.m = work.expected_rows = kUsualRows[i] * (work.is_grouped() ? kUsualTopK : 1);
     for (const Algorithm& algorithm : enumerate(work, gpu)) {
-      double& time = orders.try_emplace(SumOrder::of(algorithm), never).first->second[i];
-      time = std::min(time, CostModel{}.estimate(work, algorithm, gpu));
+      if (const auto found = orders.find(SumOrder::of(algorithm)); found != orders.end())
+        found->second[i] = std::min(found->second[i], CostModel{}.estimate(work, algorithm, gpu));
     }
   }
   const auto product = [](const auto& entry) {

@@ -24,7 +24,7 @@ Answer& answer_for(const Workload& work, const Gpu& gpu) {
   for (const int64_t size : {work.batch, work.m, work.n, work.k, work.expected_rows, options})
     hash = (hash ^ hash >> 32 ^ size) * 0x9E3779B97F4A7C15;
   Answer& answer = answers[hash >> (64 - kSlotBits)];
-  if (answer.work != work || answer.gpu != gpu) answer = {work, gpu, candidates(work, gpu).front()};
+  if (answer.work != work || answer.gpu != gpu) answer = {work, gpu, candidates(work, gpu).at(0)};
   return answer;
 }
 

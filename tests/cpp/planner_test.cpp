@@ -126,6 +126,15 @@ TEST(Planner, BatchInvariantCallsAddUpKInOneOrder) {
   }
 }
 
+TEST(Planner, TheInvariantOrderLeavesRoomForAPassOverXAndAnEpilogue) {
+  Workload work{.format = Format::kMxfp4, .stages_x = true, .terms = 3, .m = 4, .n = 1088, .k = 98304};
+  work.is_batch_invariant = true;
+  const SumOrder plain = SumOrder::of(plan(work, kH100Sxm));
+  work.ending.exists = true;
+  ASSERT_FALSE(candidates(work, kH100Sxm).empty());
+  EXPECT_EQ(SumOrder::of(plan(work, kH100Sxm)), plain);
+}
+
 TEST(Planner, OneTokenStreamsAndManyUseWideTiles) {
   EXPECT_EQ(plan({.m = 1, .n = 4096, .k = 4096}, kH100Sxm).kernel, Kernel::kStream);
   const Algorithm many = plan({.m = 4096, .n = 8192, .k = 8192}, kH100Sxm);
