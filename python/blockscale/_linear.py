@@ -28,7 +28,7 @@ from ._operands import (
 )
 from ._ops import Operator, is_traced
 from ._prepared import PreparedWeight
-from ._quantized import QuantizedTensor, from_results
+from ._quantized import QuantizedTensor, as_scale, from_results
 
 Activations = Tensor | QuantizedTensor
 Weight = QuantizedTensor | PreparedWeight
@@ -314,6 +314,8 @@ def _record(operator: Operator, ending: Ending | None, **keywords: Any) -> Any:
     if ending is None:
         return operator(**keywords)[0]
     ending.check(call, keywords["out"], keywords["out_dtype"])
+    if isinstance(ending.out_scale, Tensor):
+        ending = ending._replace(out_scale=as_scale(call, ending.scale(call), keywords["w"].device, None))
     results = operator(**keywords, **ending.keywords())
     if ending.out_format is None:
         return results[0]

@@ -255,3 +255,14 @@ def test_traced_sizes_are_the_librarys(format):
     for shape, layout, groups in [*plain, *itertools.product([(0, 32), (2, 64), (300, 544)], layouts, [1, 5])]:
         sizes = native.storage_for(shape, format_id(format), layout_id(layout), groups)
         assert symbolic_storage(shape, format, layout, groups) == tuple(list(size) for size in sizes)
+
+
+def test_an_out_scale_that_is_a_scalar_on_the_cpu(device):
+    o = Operands(device)
+
+    def call(x, scale):
+        return bs.linear(x, o.q, out_format="nvfp4", out_scale=scale).dequantize()
+
+    x, compiled = o.inputs(5)[0], torch.compile(call, fullgraph=True, backend="aot_eager")
+    for scale in (torch.tensor(0.5), torch.tensor(0.03)):
+        assert torch.equal(compiled(x, scale), call(x, scale))
