@@ -3,6 +3,7 @@
     python benchmarks/interfaces.py --cpp build/dev/interfaces
 
 Each line has microseconds a call, and their ratio to the plain Python call, whose bits every interface must give.
+Inductor takes about half a minute to start; `--backend none` leaves torch.compile out.
 """
 
 import argparse
@@ -171,7 +172,7 @@ def run_cpp(program: Path, operands: Operands, rows: Sequence[int]) -> dict[tupl
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(operands.values.view(torch.uint8).cpu().numpy().tobytes())
         command = [program.absolute(), operands.device.type, file.name, *map(str, (*operands.sizes, *rows))]
-        lines = subprocess.run(command, stdout=subprocess.PIPE, text=True).stdout.splitlines()
+        lines = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()
     return {(name, int(m)): list(map(float, rest)) for name, m, *rest in map(str.split, lines)}
 
 
