@@ -14,7 +14,19 @@ from itertools import pairwise
 
 import pytest
 import torch
-from grouped_oracle import FEW_PAIRS, GroupedExpected, Groups, all_ones, bits, check_bits, each_loop, pair_id
+from grouped_oracle import (
+    FEW_PAIRS,
+    MAIN_PAIRS,
+    GroupedExpected,
+    Groups,
+    all_ones,
+    bits,
+    check_bits,
+    each_loop,
+    gaussian,
+    grouped_calls,
+    pair_id,
+)
 from moe_oracle import ExpectedMoe, half_exact_layer, prepared, whole_layer
 from oracle import (
     BLOCKS,
@@ -253,6 +265,21 @@ def test_memory_is_flat_over_100_000_calls(device):
     assert statistics.median(growth["malloc"][1:]) < 4 * 20_000, growth
     assert statistics.median(growth["python"][1:]) < 100, growth
     assert device == "cpu" or (not any(growth["torch"][1:]) and min(growth["driver"]) <= 0), growth
+
+
+@pytest.mark.parametrize("pair", [*MAIN_PAIRS, ("fp8_1x128", "mxfp8")], ids=pair_id)
+@pytest.mark.parametrize("rows", [5, 300])
+def test_what_the_workspace_held_changes_no_bit(pair, rows, device):
+    """A tile runs past the end of each busy expert's weights, into those of an idle one, which are not converted."""
+    groups = Groups([rows, 0, rows, 0], device, rows=2 * rows)
+    x, q = gaussian(pair[0], (2 * rows, 512), device), random_weight((4, 80, 512), pair[1], device)
+    call = groups.keywords | {"out_dtype": torch.float32}
+    for note, w, name in grouped_calls(x, {"standard": q}, **call):
+        workspace = torch.empty(bs.workspace_bytes(x, w, algorithm=name, **call), dtype=torch.uint8, device=device)
+        results = [
+            bs.grouped_linear(x, w, workspace=workspace.fill_(byte), algorithm=name, **call) for byte in (0, 255)
+        ]
+        check_bits(*results, note)
 
 
 def test_the_next_call_works_after_a_result_too_large_for_memory(device):

@@ -7,8 +7,8 @@
 //
 // Usually a block takes tiles in turn. After each tile's x, the x ring lends each group one stage for its output, and
 // the loader stores that stage when it comes round to it again. So the stores run under the next tile's multiplying.
-// Two such blocks may be a pair that shares its tokens. Otherwise a cluster takes one tile, its blocks
-// split K, and they finish through an `Exchange`.
+// Two such blocks may be a pair that shares its tokens. Otherwise a cluster takes one tile, its blocks split K, and
+// they finish through an `Exchange`.
 //
 // With groups, the multiplying warps first list the block's tiles from the bounds. A tile of a group has any number of
 // tokens up to the kernel's, and takes the narrowest main loop that holds them, unless it is exact or ends in an
@@ -87,7 +87,8 @@ class Multiplier {
           if (Config::kRagged == Ragged::kRows && tile.count <= uniform(strip / 4) * kGroupRows) {
             pass_over(chunks);
           } else if (!kIsAlongK || chunks > 0) {
-            own.multiply(w_, x_, chunks, block_.records, w_scales, states.tops, states.is_exact);
+            const bool has_guards = block_.has_strip(tile, (strip & -4) + lane / 8);
+            own.multiply(w_, x_, chunks, block_.records, w_scales, states.tops, states.is_exact, has_guards);
           }
         } else {
           own.multiply(w_, x_, chunks_, params_.layout.scale_bytes, states.tops, turns);

@@ -65,8 +65,8 @@ class Fp8WarpTile : public TileSums<Config::kTokens> {
 
   /// `records` has one for each stage of x. `is_wide` says that some row of the warpgroup cannot be folded.
   __device__ __forceinline__ void multiply(Ring& w, Ring& x, int chunks, const uint8_t* records, RowScales w_scales,
-                                           uint32_t tops, bool is_wide) {
-    Cursor at(w, x, chunks, records, w_scales, tops);
+                                           uint32_t tops, bool is_wide, bool has_guards) {
+    Cursor at(w, x, chunks, records, w_scales, tops, has_guards);
     at.open();
     if (kDefersRows && !is_wide) this->factor = at.decode.scale;
     if constexpr (!kIsRecorded && !E::kIsMx) {

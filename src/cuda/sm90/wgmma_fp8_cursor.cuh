@@ -51,6 +51,9 @@ struct Fp8Cursor {
   const uint8_t* records;
   RowScales w_scales;
   uint32_t tops;
+  /// Whether the matrix has strip `lane / 8` of the warpgroup. If not, that atom is the next matrix's or is unwritten,
+  /// and must not choose the loop, on which the bits depend.
+  bool has_guards;
 
   int cell_offset;
   int scale_offset;
@@ -62,8 +65,9 @@ struct Fp8Cursor {
   uint32_t guard = 0;  ///< nonzero in some lane if the warpgroup must scale w by block
   bool wraps = false;
 
-  __device__ Fp8Cursor(Ring& w, Ring& x, int chunks, const uint8_t* records, RowScales w_scales, uint32_t tops)
-      : w(w), x(x), left(chunks), records(records), w_scales(w_scales), tops(tops) {
+  __device__ Fp8Cursor(Ring& w, Ring& x, int chunks, const uint8_t* records, RowScales w_scales, uint32_t tops,
+                       bool has_guards)
+      : w(w), x(x), left(chunks), records(records), w_scales(w_scales), tops(tops), has_guards(has_guards) {
     const int lane = threadIdx.x % 32;
     // ldmatrix takes the address of one cell from each lane.
     cell_offset = pinned(E::kBits == 4 ? Atom<E>::cell_offset(lane / 8, 0, lane % 8)
@@ -121,7 +125,7 @@ struct Fp8Cursor {
       const int atoms_away = threadIdx.x / 8 % 4 - threadIdx.x / 32 % 4;
       const auto guards =
           load_as<uint32_t>(atoms() + atoms_away * kAtomBytes + Atom<E>::kGuardOffset + threadIdx.x % 8 * 4);
-      guard = guards & lowering::kBare;
+      guard = has_guards ? guards & lowering::kBare : 0;
       wraps = __any_sync(~0U, atoms_away == 0 && (guards & lowering::kWraps * lowering::kEachByte) != 0);
     }
   }
