@@ -34,7 +34,7 @@ class Route {
   Scratch x_scratch(int64_t matrices, int64_t rows) const;
   Scratch w_scratch(int64_t matrices, int64_t rows) const;
   void choose_panels();
-  /// Where the kernel leaves its outputs for an ending in a pass.
+  /// Of the fp32 outputs that the kernel leaves for an ending in a pass.
   int64_t sum_bytes() const;
 
   Operand weight_panel(Range batches, Range rows, const Groups& groups, char* workspace, Stream stream) const;

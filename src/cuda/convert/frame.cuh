@@ -235,6 +235,7 @@ void run(Shape shape, const Groups& groups, const Source& source, const Sink& si
   constexpr int kMostBlocks = 65535;  // along y and z
   // Groups that nothing depends on are quicker as one matrix, which ends where they do.
   const bool are_alike = groups.arrangement == Arrangement::kOffsets && groups.first == 0 && groups.whole == 0 &&
+                         groups.lengths.data == nullptr &&
                          std::max(source.group_use(), sink.group_use()) == GroupUse::kNone;
   if (groups.exist() && !are_alike) return run_on_groups(shape, groups, source, sink, stream);
   if (shape.empty()) return;

@@ -14,7 +14,6 @@ constexpr int kWords = kAlignment / 4;
 
 bool is_zero(const Factor& factor) { return factor.data == nullptr && factor.value == 0; }
 bool is_mxfp8(Format format) { return format == Format::kMxfp8 || format == Format::kMxfp8E5m2; }
-Format x_format_of(const Problem& problem) { return problem.quantized_x_format(); }
 
 /// Blockwise operands have rows in fours. So has w always, as its rows are the contiguous axis of the sums.
 int row_multiple_of_x(const Problem& problem) { return info(problem.format()).is_blockwise() ? kWords : 1; }
@@ -64,7 +63,8 @@ std::string Plan::objection(const Problem& problem, const Gpu& gpu, const Factor
   if (problem.transforms_output()) return "it neither gates nor quantizes its output";
   if (auto reason = VendorOperands::objection(problem); !reason.empty()) return reason;
   const Format format = problem.format();
-  if (auto reason = objection_to_formats(x_format_of(problem), format, gpu.capability); !reason.empty()) return reason;
+  if (auto reason = objection_to_formats(problem.quantized_x_format(), format, gpu.capability); !reason.empty())
+    return reason;
   if (const int multiple = kAlignment * info(format).codes_per_byte; problem.w_shape().cols % multiple != 0)
     return "it needs a K that is a multiple of " + std::to_string(multiple);
   if (!is_zero(beta) && !can_write_output(problem)) {
@@ -83,7 +83,7 @@ Plan::Plan(const Problem& problem, const Gpu& gpu, const Factor& beta, Writes wr
     : problem_(problem),
       capability_(gpu.capability),
       beta_(beta),
-      operands_(problem, needs_of(x_format_of(problem), row_multiple_of_x(problem)),
+      operands_(problem, needs_of(problem.quantized_x_format(), row_multiple_of_x(problem)),
                 needs_of(problem.format(), kWords)),
       writes_output_(writes == Writes::kOutput && can_write_output(problem)),
       gemm_{problem.device.cuda_index,
