@@ -206,6 +206,13 @@ def endings(run):
         _end(run, Call(_pairing(run), (m,), n, k, "cpu"))
 
 
+def gate_in_a_pass(run):
+    """No tile can hold the same rows of two halves this wide."""
+    call = Call(_pairing(run), (5,), 200, 256, "cpu")
+    for name, y in run.results(call.x, call.w.unpack(), gate="silu", out=torch.zeros(5, 100), most=1, **call.keywords):
+        assert_close(y, GATES["silu"](*call.sums().chunk(2, -1)), name)
+
+
 def grouped_endings(run):
     _end(run, GroupedCall(_pairing(run), (3, 0, 70), 192, 256, "cpu"))
 
@@ -325,7 +332,11 @@ PARTS = {
     "wgmma8_mx": ("wgmma8", [wide_mx], "wgmma8 split pair folded"),
     "wgmma8_endings": ("wgmma8", [endings, grouped_endings], "wgmma8 pair swapped then"),
     "wgmma8_groups": ("wgmma8", [groups, converted_groups], "wgmma8 ways split pair swapped"),
-    "portable": ("mma", [few_rows, long_rows, many_rows, groups, endings, grouped_endings], "mma ways"),
+    "portable": (
+        "mma",
+        [few_rows, long_rows, many_rows, groups, endings, gate_in_a_pass, grouped_endings],
+        "mma ways then",
+    ),
     "vendors": ("cublaslt cutlass", [vendor], "cublaslt"),
     "wgrad": ("", [wgrad], ""),
     "moe": ("", [moe], ""),
