@@ -102,8 +102,11 @@ class PendingLayer:
                 "missing or in floats; give BlockscaleConfig a format for it"
             )
         activations = self._activations()
-        options: dict[str, Any] = {"activations": activations, "approximate": self.config.approximate}
-        options.update(batch_invariant=self.config.batch_invariant)
+        options: dict[str, Any] = {
+            "activations": activations,
+            "approximate": self.config.approximate,
+            "batch_invariant": self.config.batch_invariant,
+        }
         biases = [self._bias(name) for name in self.weight_names] if self.experts else [self.module.bias]
         weights, scales = zip(*(self._finished(name, activations) for name in self.weight_names), strict=True)
         if not self.experts:
